@@ -1,0 +1,180 @@
+//! The account of one run: which route moved each byte, at what cost, and where.
+
+mod json;
+mod parts;
+mod table;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use json::ReceiptError;
+pub use parts::{CacheStats, Decomposition, Fallback, Latency, Leg, Verdict};
+
+use crate::{Basis, Operation, Provenance, Route, RouteRequest};
+
+/// Which route moved each byte of a run, at what cost, and where. What is not known is null.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The version of this format.
+    #[cfg_attr(test, schemars(range(min = 1, max = Receipt::SCHEMA)))]
+    pub schema: u32,
+    /// What was done.
+    pub operation: Operation,
+    /// The route that the caller asked for.
+    pub requested: RouteRequest,
+    /// The bytes delivered: the sum over the legs.
+    pub bytes: u64,
+    /// Elapsed time.
+    pub seconds: f64,
+    /// CPU time spent meanwhile.
+    pub cpu_seconds: Option<f64>,
+    /// The bytes by route and control path.
+    pub legs: Vec<Leg>,
+    /// Routes that were planned and did not hold.
+    #[serde(default)]
+    pub fallbacks: Vec<Fallback>,
+    /// How the work was split.
+    #[serde(default)]
+    pub decomposition: Decomposition,
+    /// The bytes fetched from storage in order to deliver `bytes`.
+    pub fetched_bytes: Option<u64>,
+    /// `fetched_bytes` over `bytes`.
+    pub amplification: Option<f64>,
+    /// The share of the bytes, from 0 to 1, that the page cache supplied rather than the drive.
+    pub page_cache_share: Option<f64>,
+    /// How that share was obtained.
+    pub page_cache_basis: Option<Basis>,
+    /// The time that single tasks took.
+    #[serde(default)]
+    pub latency: Latency,
+    /// The counters of a Volume's cache and queues.
+    pub cache: Option<CacheStats>,
+    /// Where the run took place.
+    #[serde(flatten)]
+    pub provenance: Arc<Provenance>,
+    /// What the policy made of the run.
+    #[serde(default)]
+    pub verdict: Verdict,
+}
+
+impl Receipt {
+    /// The version of the format that this release writes.
+    pub const SCHEMA: u32 = 1;
+
+    /// A receipt of no bytes. Allocates nothing.
+    #[inline]
+    pub fn new(operation: Operation, requested: RouteRequest, provenance: Arc<Provenance>) -> Self {
+        Self {
+            schema: Self::SCHEMA,
+            operation,
+            requested,
+            bytes: 0,
+            seconds: 0.0,
+            cpu_seconds: None,
+            legs: Vec::new(),
+            fallbacks: Vec::new(),
+            decomposition: Decomposition::default(),
+            fetched_bytes: None,
+            amplification: None,
+            page_cache_share: None,
+            page_cache_basis: None,
+            latency: Latency::default(),
+            cache: None,
+            provenance,
+            verdict: Verdict::default(),
+        }
+    }
+
+    /// Credits a leg, joining it to one of the same route and control path. A leg of no bytes is dropped.
+    #[inline]
+    pub fn add_leg(&mut self, leg: Leg) {
+        if leg.bytes == 0 {
+            return;
+        }
+        self.bytes = self.bytes.saturating_add(leg.bytes);
+        match self.legs.iter_mut().find(|known| (known.route, known.control) == (leg.route, leg.control)) {
+            Some(known) => known.absorb(&leg),
+            None => self.legs.push(leg),
+        }
+        if let Some(fetched) = self.fetched_bytes {
+            self.set_fetched(fetched);
+        }
+    }
+
+    /// Records a fallback, unless one between the same routes and for the same reason is there already.
+    pub fn add_fallback(&mut self, fallback: Fallback) {
+        if !self.fallbacks.iter().any(|known| known.same_cause(&fallback)) {
+            self.fallbacks.push(fallback);
+        }
+    }
+
+    /// Records how many bytes were fetched from storage, and with that the amplification.
+    pub fn set_fetched(&mut self, bytes: u64) {
+        self.fetched_bytes = Some(bytes);
+        self.amplification = (self.bytes > 0).then(|| bytes as f64 / self.bytes as f64);
+    }
+
+    /// The bytes that `route` moved.
+    pub fn bytes_by(&self, route: Route) -> u64 {
+        self.legs.iter().filter(|leg| leg.route == route).fold(0, |sum, leg| sum.saturating_add(leg.bytes))
+    }
+
+    /// The throughput, unless no time was recorded.
+    pub fn bytes_per_second(&self) -> Option<f64> {
+        (self.seconds > 0.0).then(|| self.bytes as f64 / self.seconds)
+    }
+
+    /// CPU seconds for each 10⁹ bytes.
+    pub fn cpu_seconds_per_gb(&self) -> Option<f64> {
+        self.cpu_seconds.filter(|_| self.bytes > 0).map(|cpu| cpu * 1e9 / self.bytes as f64)
+    }
+
+    /// Adds a run that followed this one, and keeps this one's provenance.
+    ///
+    /// A figure that is unknown for a run that moved bytes is unknown for the sum. Percentiles cannot be added, so
+    /// the sum has the larger of each, which bounds the true one from above.
+    pub fn merge(&mut self, other: &Receipt) {
+        let weights = (self.bytes, other.bytes);
+        let (mine, theirs) = (self.bytes as f64, other.bytes as f64);
+        let fetched = combine(self.fetched_bytes, other.fetched_bytes, weights, u64::saturating_add);
+        self.cpu_seconds = combine(self.cpu_seconds, other.cpu_seconds, weights, |a, b| a + b);
+        self.page_cache_share = combine(self.page_cache_share, other.page_cache_share, weights, |a, b| {
+            if theirs == 0.0 { a } else { (a * mine + b * theirs) / (mine + theirs) }
+        });
+        self.page_cache_basis = self.page_cache_share.and(self.page_cache_basis.max(other.page_cache_basis));
+        self.latency = Latency {
+            p50_seconds: combine(self.latency.p50_seconds, other.latency.p50_seconds, weights, f64::max),
+            p99_seconds: combine(self.latency.p99_seconds, other.latency.p99_seconds, weights, f64::max),
+        };
+        if self.operation != other.operation {
+            self.operation = Operation::Mixed;
+        }
+        if self.requested != other.requested {
+            self.requested = RouteRequest::Auto;
+        }
+        self.seconds += other.seconds;
+        (self.fetched_bytes, self.amplification) = (None, None);
+        other.legs.iter().for_each(|leg| self.add_leg(*leg));
+        if let Some(fetched) = fetched {
+            self.set_fetched(fetched);
+        }
+        other.fallbacks.iter().for_each(|fallback| self.add_fallback(fallback.clone()));
+        self.decomposition.absorb(&other.decomposition);
+        if let Some(cache) = &other.cache {
+            self.cache.get_or_insert_default().absorb(cache);
+        }
+        self.verdict.absorb(&other.verdict);
+    }
+}
+
+/// One figure for two runs that moved `bytes`. A run that moved nothing need not know its own.
+fn combine<T>(a: Option<T>, b: Option<T>, bytes: (u64, u64), both: impl FnOnce(T, T) -> T) -> Option<T> {
+    match (a, b, bytes) {
+        (Some(a), Some(b), _) => Some(both(a, b)),
+        (None, known, (0, _)) | (known, None, (_, 0)) => known,
+        _ => None,
+    }
+}

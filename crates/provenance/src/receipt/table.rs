@@ -1,0 +1,97 @@
+//! A receipt as a short table for a terminal.
+
+use std::fmt::{self, Write};
+
+use super::Receipt;
+use crate::Basis;
+
+impl fmt::Display for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} in {}", self.operation, size(self.bytes), time(self.seconds))?;
+        if let Some(rate) = self.bytes_per_second() {
+            write!(f, ", {}", scaled(rate, 1000.0, &["B/s", "kB/s", "MB/s", "GB/s", "TB/s"]))?;
+        }
+        write!(f, " (requested {})", self.requested)?;
+        if !self.legs.is_empty() {
+            write!(f, "\n  {:<16} {:<13} {:>10} {:>11}  evidence", "route", "control", "bytes", "operations")?;
+        }
+        for leg in &self.legs {
+            let (route, control, bytes) = (leg.route, leg.control, size(leg.bytes));
+            write!(f, "\n  {route:<16} {control:<13} {bytes:>10} {:>11}  {}", leg.operations, leg.evidence)?;
+        }
+        for (label, text) in self.notes() {
+            write!(f, "\n  {label:<16} ")?;
+            // A stored receipt is someone else's text, which must not steer the terminal.
+            text.chars().try_for_each(|c| f.write_char(if c.is_control() { ' ' } else { c }))?;
+        }
+        Ok(())
+    }
+}
+
+impl Receipt {
+    fn notes(&self) -> Vec<(&'static str, String)> {
+        let mut notes = Vec::new();
+        for fallback in &self.fallbacks {
+            let detail = if fallback.detail.is_empty() { String::new() } else { format!(" ({})", fallback.detail) };
+            notes.push(("fallback", format!("{} to {}: {}{detail}", fallback.from, fallback.to, fallback.reason)));
+        }
+        let ruled_out: Vec<_> =
+            self.provenance.ruled_out.iter().map(|r| format!("{} ({})", r.route, r.reason)).collect();
+        if !ruled_out.is_empty() {
+            notes.push(("ruled out", ruled_out.join(", ")));
+        }
+        if let Some(share) = self.page_cache_share {
+            let estimated = if self.page_cache_basis == Some(Basis::Estimated) { " (estimated)" } else { "" };
+            notes.push(("page cache", format!("{:.0}% of the bytes{estimated}", share * 100.0)));
+        }
+        if let Some(cache) = self.cache {
+            let rate = cache.hit_rate.map(|rate| format!("{:.1}% hits, ", rate * 100.0)).unwrap_or_default();
+            let (merged, commands, doorbells) = (cache.merged, cache.commands, cache.doorbells);
+            notes.push(("cache", format!("{rate}{merged} merged, {commands} commands, {doorbells} doorbells")));
+        }
+        if let (Some(fetched), Some(times)) = (self.fetched_bytes.filter(|n| *n != self.bytes), self.amplification) {
+            notes.push(("fetched", format!("{} ({times:.2} times the bytes delivered)", size(fetched))));
+        }
+        if let (Some(cpu), Some(per_gb)) = (self.cpu_seconds, self.cpu_seconds_per_gb()) {
+            notes.push(("CPU time", format!("{} ({per_gb:.3} s/GB)", time(cpu))));
+        }
+        if let (Some(p50), Some(p99)) = (self.latency.p50_seconds, self.latency.p99_seconds) {
+            notes.push(("latency", format!("p50 {}, p99 {}", time(p50), time(p99))));
+        }
+        let device = &self.provenance.device;
+        if !device.kind.is_empty() {
+            let ordinal = device.ordinal.map(|n| format!(":{n}")).unwrap_or_default();
+            let name = device.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+            notes.push(("device", format!("{}{ordinal}{name}", device.kind)));
+        }
+        if let Some(kind) = &self.provenance.filesystem.kind {
+            let drive = self.provenance.storage.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+            notes.push(("storage", format!("{kind}{drive}")));
+        }
+        notes.push(("verdict", self.verdict.outcome.to_string()));
+        notes.extend(self.verdict.reasons.iter().map(|reason| ("", reason.clone())));
+        notes
+    }
+}
+
+fn size(bytes: u64) -> String {
+    match bytes {
+        0..1024 => format!("{bytes} B"),
+        _ => scaled(bytes as f64, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB"]),
+    }
+}
+
+fn time(seconds: f64) -> String {
+    scaled(seconds * 1e6, 1000.0, &["µs", "ms", "s"])
+}
+
+/// About three significant digits, in the largest of `units` that leaves a whole part.
+fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= step && unit + 1 < units.len() {
+        value /= step;
+        unit += 1;
+    }
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$} {}", units[unit])
+}

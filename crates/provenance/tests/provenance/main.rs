@@ -1,0 +1,3 @@
+//! The crate's tests, in one binary so that they link once.
+
+mod receipts;
