@@ -1,0 +1,112 @@
+//! The CPU's streams: queues of work that a thread runs in order while there is any.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Error, Kernel, PerProcess, Result};
+
+type Work = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    state: Mutex<State>,
+    advanced: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Work>,
+    pushed: u64,
+    finished: u64,
+}
+
+impl std::fmt::Debug for Queue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Queue")
+    }
+}
+
+static DEFAULT: PerProcess<Arc<Queue>> = PerProcess::new();
+static BUSY: PerProcess<Mutex<Vec<Arc<Queue>>>> = PerProcess::new();
+
+pub(crate) fn default_queue() -> Arc<Queue> {
+    DEFAULT.get().clone()
+}
+
+/// Waits for everything that has been queued anywhere.
+pub(crate) fn synchronize() {
+    let busy = BUSY.get().lock().clone();
+    busy.iter().for_each(|queue| queue.wait_for(queue.pushed()));
+}
+
+impl Queue {
+    pub(crate) fn push(self: &Arc<Self>, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.pushed == state.finished {
+            let queue = self.clone();
+            let thread = std::thread::Builder::new().name("sluice-stream".into());
+            thread.spawn(move || queue.drain()).map_err(|error| Error::Thread(error.to_string()))?;
+            BUSY.get().lock().push(self.clone());
+        }
+        state.waiting.push_back(Box::new(work));
+        state.pushed += 1;
+        Ok(())
+    }
+
+    /// Like `push`, but an idle queue's work is done at once. For work that never waits for the caller.
+    pub(crate) fn run(self: &Arc<Self>, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        if !self.has_finished(self.pushed()) {
+            return self.push(work);
+        }
+        work();
+        Ok(())
+    }
+
+    fn drain(self: Arc<Self>) {
+        let mut state = self.state.lock();
+        while let Some(work) = state.waiting.pop_front() {
+            parking_lot::MutexGuard::unlocked(&mut state, work);
+            state.finished += 1;
+            self.advanced.notify_all();
+        }
+        BUSY.get().lock().retain(|queue| !Arc::ptr_eq(queue, &self));
+    }
+
+    pub(crate) fn pushed(&self) -> u64 {
+        self.state.lock().pushed
+    }
+
+    pub(crate) fn has_finished(&self, count: u64) -> bool {
+        self.state.lock().finished >= count
+    }
+
+    pub(crate) fn wait_for(&self, count: u64) {
+        self.advanced.wait_while(&mut self.state.lock(), |state| state.finished < count);
+    }
+}
+
+/// Runs each block on a thread of its own. Blocks that can have no thread run in turn afterwards, as on a full GPU.
+///
+/// # Safety
+/// `parameters` is the address of the struct that the kernel takes, and upholds its contract.
+pub(crate) unsafe fn run_grid(kernel: &Kernel, parameters: usize, blocks: u32) {
+    // SAFETY: the caller's promise.
+    let run = |block| unsafe { (kernel.host)(parameters as _, block, blocks) };
+    std::thread::scope(|scope| {
+        let spawn = |block| std::thread::Builder::new().spawn_scoped(scope, move || run(block));
+        let left: Vec<u32> = (0..blocks).filter(|&block| block == 0 || spawn(block).is_err()).collect();
+        left.into_iter().for_each(run);
+    });
+}
+
+/// The cores that this thread may use. The cgroup's quota is slow to read, so only the affinity is asked each time.
+pub(crate) fn cores() -> u32 {
+    static QUOTA: std::sync::OnceLock<Option<u32>> = std::sync::OnceLock::new();
+    let allowed = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
+    let quota = QUOTA.get_or_init(|| {
+        std::thread::available_parallelism().ok().map(|cores| cores.get() as u32).filter(|&cores| cores < allowed)
+    });
+    allowed.min(quota.unwrap_or(u32::MAX)).max(1)
+}

@@ -1,0 +1,152 @@
+//! Choosing a device, and what is known about it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::cuda::{self, Gpu, call};
+use crate::{Error, Kernel, Result, cpu};
+
+/// A device as a user names it: `auto`, `cpu`, `cuda` or `cuda:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// A GPU if there is one, else the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// That GPU; without a number, the calling thread's current one, else the first.
+    Cuda(Option<u32>),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim().to_lowercase();
+        match (name.as_str(), name.strip_prefix("cuda:").map(str::parse)) {
+            ("auto", _) => Ok(Self::Auto),
+            ("cpu", _) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(Self::Cuda(None)),
+            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(Some(ordinal))),
+            _ => Err(Error::BadName(text.into())),
+        }
+    }
+}
+
+impl From<Device> for DeviceChoice {
+    fn from(device: Device) -> Self {
+        device.info().map_or(Self::Cpu, |info| Self::Cuda(Some(info.ordinal)))
+    }
+}
+
+/// What the driver says of a GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// The N of `cuda:N`.
+    pub ordinal: u32,
+    /// The model.
+    pub name: String,
+    /// As `nvidia-smi -L` prints it.
+    pub uuid: String,
+    /// As sysfs spells it.
+    pub pci_address: String,
+    /// All of its memory.
+    pub memory_bytes: u64,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+    /// Streaming multiprocessors.
+    pub processors: u32,
+    /// Whether it can register a read-only mapping.
+    pub registers_read_only: bool,
+    /// The newest CUDA that the driver offers.
+    pub cuda_version: String,
+}
+
+/// Where memory lives and kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Device {
+    /// Host memory and threads.
+    Cpu,
+    /// A GPU.
+    Cuda(Gpu),
+}
+
+impl Device {
+    /// Opens the chosen device.
+    pub fn open(choice: DeviceChoice) -> Result<Self> {
+        match choice {
+            DeviceChoice::Cpu => Ok(Self::Cpu),
+            DeviceChoice::Cuda(ordinal) => Gpu::open(ordinal.or_else(cuda::current).unwrap_or(0)).map(Self::Cuda),
+            DeviceChoice::Auto => match Self::open(DeviceChoice::Cuda(None)) {
+                Err(Error::NoCuda(_) | Error::NoSuchGpu { .. }) => Ok(Self::Cpu),
+                opened => opened,
+            },
+        }
+    }
+
+    /// Describes every GPU, without creating a context on any.
+    pub fn gpus() -> Result<Vec<Info>> {
+        (0..cuda::count()?).map(cuda::describe).collect()
+    }
+
+    /// The GPU that this thread is already using, if any. It never loads or starts CUDA.
+    pub fn current() -> Option<Self> {
+        Gpu::open(cuda::current()?).ok().map(Self::Cuda)
+    }
+
+    /// The GPU that holds `address`, or none if CUDA takes it for host memory.
+    pub fn holding(address: u64) -> Result<Option<Self>> {
+        Ok(cuda::owner_of(address)?.map(Self::Cuda))
+    }
+
+    /// What the driver says of it; none for the CPU.
+    pub fn info(self) -> Option<&'static Info> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(gpu) => Some(gpu.info()),
+        }
+    }
+
+    /// Streaming multiprocessors, or the cores that this thread may use.
+    pub fn processors(self) -> u32 {
+        self.info().map_or_else(cpu::cores, |info| info.processors)
+    }
+
+    /// False once its context has been reset or shut down, and in a forked child.
+    pub fn is_alive(self) -> bool {
+        match self {
+            Self::Cpu => true,
+            Self::Cuda(gpu) => gpu.is_alive(),
+        }
+    }
+
+    /// Waits for all work on all of its streams.
+    pub fn synchronize(self) -> Result<()> {
+        match self {
+            Self::Cpu => {
+                cpu::synchronize();
+                Ok(())
+            }
+            // SAFETY: no arguments.
+            Self::Cuda(gpu) => gpu.with(|| unsafe { call!(cuCtxSynchronize()) }),
+        }
+    }
+
+    /// Loads `kernel` now. Otherwise its first launch does, and waits for every running kernel.
+    pub fn preload(self, kernel: &'static Kernel) -> Result<()> {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(gpu) => gpu.with(|| gpu.function(kernel).map(drop)),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(gpu) => write!(f, "{gpu:?}"),
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! CUDA or the CPU behind one small interface: allocate, register, copy, event, launch.
+//!
+//! The CUDA driver is loaded on first use, so nothing of NVIDIA's is needed to build. On the CPU, device memory is
+//! host memory, a stream is a thread, and a kernel is the same source compiled for the host.
+
+mod backoff;
+mod cpu;
+mod cuda;
+mod device;
+mod error;
+mod fork;
+mod kernel;
+mod memory;
+mod retire;
+mod stream;
+
+pub use backoff::Backoff;
+pub use cuda::Gpu;
+pub use device::{Device, DeviceChoice, Info};
+pub use error::{Error, Result};
+pub use fork::{PerProcess, Process};
+pub use kernel::{Grid, HostEntry, Kernel, Program};
+pub use memory::{Access, Memory, Pinned, Registration};
+pub use retire::{Deferred, release_retired, retire};
+pub use stream::{Event, Stream};

@@ -1,0 +1,228 @@
+//! Device memory, and host memory that a device can reach.
+//!
+//! Dropping any of these on a GPU waits for every running kernel; see [`Deferred`](crate::Deferred).
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use crate::cuda::call;
+use crate::{Device, Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed anonymous memory, in huge pages where the system allows: they pin faster, and make fewer DMA segments.
+#[derive(Debug)]
+struct Pages {
+    start: usize,
+    mapped: usize,
+    aligned: usize,
+}
+
+impl Pages {
+    fn new(len: usize) -> Result<Self> {
+        let exhausted = || Error::OutOfMemory { bytes: len, kind: "host" };
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let mapped = len.max(1).checked_add(slack).ok_or_else(exhausted)?;
+        // SAFETY: a new mapping; the advice is for a part of it and changes no contents.
+        unsafe {
+            let start = mmap_anonymous(null_mut(), mapped, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+            let start = start.map_err(|_| exhausted())? as usize;
+            let aligned = start.next_multiple_of(slack.max(1));
+            let _ = madvise(aligned as _, len, Advice::LinuxHugepage);
+            Ok(Self { start, mapped, aligned })
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: ours alone, and no longer in use.
+        let _ = unsafe { munmap(self.start as _, self.mapped) };
+    }
+}
+
+/// An allocation in a device's own memory, aligned to 256 bytes or more. Its first contents are unspecified.
+#[derive(Debug)]
+pub struct Memory {
+    device: Device,
+    address: u64,
+    len: usize,
+    _host: Option<Pages>,
+}
+
+impl Memory {
+    /// Allocates `len` bytes on `device`.
+    pub fn new(device: Device, len: usize) -> Result<Self> {
+        let Device::Cuda(gpu) = device else {
+            let pages = Pages::new(len)?;
+            return Ok(Self { device, address: pages.aligned as u64, len, _host: Some(pages) });
+        };
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        match gpu.with(|| unsafe { call!(cuMemAlloc_v2(&mut address, len.max(1))) }) {
+            Err(Error::Cuda { code, .. }) if code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32 => {
+                Err(Error::OutOfMemory { bytes: len, kind: "GPU" })
+            }
+            allocated => allocated.map(|()| Self { device, address, len, _host: None }),
+        }
+    }
+
+    /// Allocates a copy of `bytes` on `device`.
+    pub fn from_bytes(device: Device, bytes: &[u8]) -> Result<Self> {
+        let memory = Self::new(device, bytes.len())?;
+        memory.upload(0, bytes)?;
+        Ok(memory)
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Its first byte, as a kernel sees it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether its length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Copies `bytes` to `offset` on the default stream, and waits.
+    pub fn upload(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.copy(self.at(offset, bytes.len())?, bytes.as_ptr() as u64, bytes.len())
+    }
+
+    /// Fills `bytes` from `offset` on the default stream, and waits.
+    pub fn download(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.copy(bytes.as_mut_ptr() as u64, self.at(offset, bytes.len())?, bytes.len())
+    }
+
+    /// All of its bytes.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len];
+        self.download(0, &mut bytes).map(|()| bytes)
+    }
+
+    fn at(&self, offset: usize, len: usize) -> Result<u64> {
+        let fits = offset.checked_add(len).is_some_and(|end| end <= self.len);
+        fits.then(|| self.address + offset as u64).ok_or(Error::OutOfBounds { offset, len, size: self.len })
+    }
+
+    fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        let stream = crate::Stream::default_of(self.device);
+        // SAFETY: both sides are borrowed until the stream has finished.
+        unsafe { stream.copy(to, from, len) }?;
+        stream.synchronize()
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Device::Cuda(gpu) = self.device {
+            // SAFETY: ours alone. If the context has gone, so has the memory.
+            let _ = gpu.with(|| unsafe { call!(cuMemFree_v2(self.address)) });
+        }
+    }
+}
+
+/// What a device may do with registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Only read it. A read-only mapping needs this.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// Host memory that is pinned, and mapped for a device, until this is dropped.
+#[derive(Debug)]
+pub struct Registration {
+    device: Device,
+    host: usize,
+    address: u64,
+}
+
+impl Registration {
+    /// Registers `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// The range stays mapped for as long as the registration lives.
+    pub unsafe fn new(device: Device, start: *const u8, len: usize, access: Access) -> Result<Self> {
+        let Device::Cuda(gpu) = device else {
+            return Ok(Self { device, host: start as usize, address: start as u64 });
+        };
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP
+            | if access == Access::Read { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        // SAFETY: the caller's promise.
+        gpu.with(|| unsafe {
+            call!(cuMemHostRegister_v2(start as _, len, flags))?;
+            let mut registration = Self { device, host: start as usize, address: 0 };
+            call!(cuMemHostGetDevicePointer_v2(&mut registration.address, start as _, 0))?;
+            Ok(registration)
+        })
+    }
+
+    /// Its first byte, as a kernel or a copy sees it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Device::Cuda(gpu) = self.device {
+            // SAFETY: registered by `new`. If the context has gone, so has the registration.
+            let _ = gpu.with(|| unsafe { call!(cuMemHostUnregister(self.host as _)) });
+        }
+    }
+}
+
+/// Zeroed, page-aligned host memory that both the CPU and a device read and write.
+///
+/// The pages are ours and not the driver's, so a host thread can go on using them after the context has gone.
+#[derive(Debug)]
+pub struct Pinned {
+    // Declared first, so that it ends before the pages do.
+    registration: Registration,
+    pages: Pages,
+    len: usize,
+}
+
+impl Pinned {
+    /// Allocates `len` bytes that `device` can reach.
+    pub fn new(device: Device, len: usize) -> Result<Self> {
+        let pages = Pages::new(len)?;
+        if device != Device::Cpu {
+            // The driver would fault the pages in under its lock; here, threads do so side by side.
+            // SAFETY: inside the mapping, and the advice changes no contents.
+            let _ = unsafe { madvise(pages.aligned as _, len, Advice::LinuxPopulateWrite) };
+        }
+        // SAFETY: `pages` outlives the registration.
+        let registration = unsafe { Registration::new(device, pages.aligned as _, len.max(1), Access::ReadWrite) }?;
+        Ok(Self { registration, pages, len })
+    }
+
+    /// Its first byte, as the CPU sees it.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.pages.aligned as _
+    }
+
+    /// Its first byte, as a kernel or a copy sees it.
+    pub fn address(&self) -> u64 {
+        self.registration.address
+    }
+
+    /// Its length in bytes.
+    pub fn bytes(&self) -> usize {
+        self.len
+    }
+}

@@ -1,0 +1,55 @@
+//! Resources whose release waits for a blocking call.
+//!
+//! Freeing or unregistering memory waits for every running kernel, and meanwhile holds up other threads' launches. A
+//! worker or a garbage collector that did so could stall the program, or deadlock a kernel that waits for the worker.
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+
+use parking_lot::Mutex;
+
+use crate::PerProcess;
+
+static RETIRED: PerProcess<Mutex<Vec<Box<dyn Send>>>> = PerProcess::new();
+
+/// Keeps `resource` until the next [`release_retired`].
+pub fn retire(resource: impl Send + 'static) {
+    RETIRED.get().lock().push(Box::new(resource));
+}
+
+/// Drops what has been retired. Call it only where the user expects to wait.
+pub fn release_retired() {
+    loop {
+        // The lock is not held while dropping, which may be slow and may retire more.
+        let retired = std::mem::take(&mut *RETIRED.get().lock());
+        if retired.is_empty() {
+            return;
+        }
+    }
+}
+
+/// A resource that is retired when it is dropped.
+#[derive(Debug)]
+pub struct Deferred<T: Send + 'static>(ManuallyDrop<T>);
+
+impl<T: Send> Deferred<T> {
+    /// Wraps `resource`.
+    pub fn new(resource: T) -> Self {
+        Self(ManuallyDrop::new(resource))
+    }
+}
+
+impl<T: Send> Deref for Deferred<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: Send> Drop for Deferred<T> {
+    fn drop(&mut self) {
+        // SAFETY: not used again.
+        retire(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}

@@ -1,0 +1,57 @@
+//! Whole reads and writes on a descriptor, and further descriptors for the same file.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+/// Opens `file` again with extra `flags`, even if it has been renamed or unlinked since.
+///
+/// Threads that share one descriptor contend for its reference count and its read-ahead state, so busy ones take
+/// their own.
+pub fn reopen(file: &File, writable: bool, flags: i32) -> io::Result<File> {
+    OpenOptions::new()
+        .read(true)
+        .write(writable)
+        .custom_flags(flags)
+        .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// Fills `len` bytes at `to` from `offset`. The end of the file is [`io::ErrorKind::UnexpectedEof`].
+///
+/// # Safety
+/// `to` must be valid for writes of `len` bytes.
+pub unsafe fn read_exact_at(file: &File, to: *mut u8, len: usize, offset: u64) -> io::Result<()> {
+    repeat(len, io::ErrorKind::UnexpectedEof, |done| {
+        // SAFETY: the rest of the caller's range.
+        unsafe { libc::pread64(file.as_raw_fd(), to.add(done).cast(), len - done, (offset + done as u64) as i64) }
+    })
+}
+
+/// Writes `len` bytes from `from` at `offset`.
+///
+/// # Safety
+/// `from` must be valid for reads of `len` bytes.
+pub unsafe fn write_all_at(file: &File, from: *const u8, len: usize, offset: u64) -> io::Result<()> {
+    repeat(len, io::ErrorKind::WriteZero, |done| {
+        // SAFETY: the rest of the caller's range.
+        unsafe { libc::pwrite64(file.as_raw_fd(), from.add(done).cast(), len - done, (offset + done as u64) as i64) }
+    })
+}
+
+fn repeat(len: usize, stuck: io::ErrorKind, mut call: impl FnMut(usize) -> isize) -> io::Result<()> {
+    let mut done = 0;
+    while done < len {
+        match call(done) {
+            0 => return Err(stuck.into()),
+            moved @ 1.. => done += moved as usize,
+            _ => {
+                let error = io::Error::last_os_error();
+                if error.kind() != io::ErrorKind::Interrupted {
+                    return Err(error);
+                }
+            }
+        }
+    }
+    Ok(())
+}

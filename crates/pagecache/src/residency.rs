@@ -1,0 +1,184 @@
+//! How much of a file is in the page cache, by the best means that the kernel offers this caller.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{Access, Advice, AtFlags, CWD, accessat, fadvise, fstat, fstatfs};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
+use crate::{Mapping, page_bytes, reopen};
+
+const TMPFS: u32 = 0x0102_1994;
+const RAMFS: u32 = 0x8584_58f6;
+const HUGETLBFS: u32 = 0x9584_58f6;
+const OVERLAYFS: u32 = 0x794c_7630;
+const FUSE: u32 = 0x6573_5546;
+const SYS_CACHESTAT: libc::c_long = 451;
+
+/// Places that an estimate looks at.
+const SAMPLES: u64 = 8;
+/// Pages that `mincore` looks at in each place.
+const SAMPLE_PAGES: u64 = 32;
+
+fn kind_of(file: &File) -> u32 {
+    fstatfs(file).map_or(0, |facts| facts.f_type as u32)
+}
+
+/// Whether the file system has no drive behind it.
+pub fn is_in_memory(file: &File) -> bool {
+    matches!(kind_of(file), TMPFS | RAMFS | HUGETLBFS)
+}
+
+/// Writes `file` back and drops it from the page cache. Pages that are mapped anywhere stay.
+pub fn evict(file: &File) -> io::Result<()> {
+    file.sync_data()?;
+    Ok(fadvise(file, 0, None, Advice::DontNeed)?)
+}
+
+/// The resident part of a range.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// From 0 to 1.
+    pub resident: f64,
+    /// Whether only a sample of the pages was looked at.
+    pub estimated: bool,
+}
+
+/// Answers questions about one file.
+#[derive(Debug)]
+pub struct Residency(Means);
+
+#[derive(Debug)]
+enum Means {
+    InMemory,
+    Cachestat,
+    Mincore,
+    /// For a file that the caller neither owns nor may write: `cachestat` refuses it and `mincore` claims all of it.
+    Probe {
+        file: File,
+        asked: AtomicU64,
+    },
+    Unknown,
+}
+
+impl Residency {
+    /// Picks the means for `file`.
+    pub fn of(file: &File) -> Self {
+        Self(match kind_of(file) {
+            TMPFS | RAMFS | HUGETLBFS => Means::InMemory,
+            // On a stacked file system `cachestat` counts the upper inode, which holds no pages.
+            kind if !matches!(kind, OVERLAYFS | FUSE) && cachestat(file, 0..1).is_some() => Means::Cachestat,
+            _ if mincore_tells_the_truth(file) => Means::Mincore,
+            _ => match reopen(file, false, 0) {
+                Ok(file) => {
+                    // A probe fetches what it misses: keep that to one page.
+                    let _ = fadvise(&file, 0, None, Advice::Random);
+                    Means::Probe { file, asked: AtomicU64::new(std::process::id().into()) }
+                }
+                Err(_) => Means::Unknown,
+            },
+        })
+    }
+
+    /// Whether answers are exact, and cheap enough to ask for range by range.
+    pub fn is_exact(&self) -> bool {
+        matches!(self.0, Means::InMemory | Means::Cachestat)
+    }
+
+    /// The resident share of `range` of `file`, if it can be known. The range lies inside the file.
+    pub fn share(&self, file: &File, range: Range<u64>) -> Option<Share> {
+        if range.is_empty() {
+            return None;
+        }
+        let pages = range.start / page_bytes()..range.end.div_ceil(page_bytes());
+        let (resident, seen) = match &self.0 {
+            Means::InMemory => return Some(Share { resident: 1.0, estimated: false }),
+            Means::Cachestat => (cachestat(file, range)?, pages.end - pages.start),
+            Means::Mincore => mincore(file, pages.clone())?,
+            Means::Probe { file, asked } => probe(file, pages.clone(), asked.fetch_add(1, Ordering::Relaxed))?,
+            Means::Unknown => return None,
+        };
+        Some(Share { resident: (resident as f64 / seen as f64).min(1.0), estimated: seen < pages.end - pages.start })
+    }
+}
+
+fn cachestat(file: &File, range: Range<u64>) -> Option<u64> {
+    let asked = [range.start, range.end - range.start];
+    let mut counts = [0_u64; 5];
+    // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`, whose first field is the cached pages.
+    let status = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), asked.as_ptr(), counts.as_mut_ptr(), 0) };
+    (status == 0).then_some(counts[0])
+}
+
+fn mincore_tells_the_truth(file: &File) -> bool {
+    let user = rustix::process::geteuid().as_raw();
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    fstat(file).is_ok_and(|stat| stat.st_uid == user) || accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+}
+
+/// Splits `pages` into at most [`SAMPLES`] even parts.
+fn parts(pages: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let count = pages.end - pages.start;
+    let parts = count.min(SAMPLES);
+    (0..parts).map(move |part| pages.start + count * part / parts..pages.start + count * (part + 1) / parts)
+}
+
+/// Pages found resident, and pages looked at.
+fn mincore(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
+    let page = page_bytes();
+    let mapping = Mapping::new(file, pages.start * page..pages.end * page).ok()?;
+    parts(0..pages.end - pages.start).try_fold((0, 0), |(resident, seen), part| {
+        let count = (part.end - part.start).min(SAMPLE_PAGES);
+        let mut flags = [0_u8; SAMPLE_PAGES as usize];
+        let start = mapping.as_ptr().wrapping_add((part.start * page) as usize);
+        // SAFETY: `count` pages inside the mapping, and a flag for each.
+        let status = unsafe { libc::mincore(start as _, (count * page) as usize, flags.as_mut_ptr()) };
+        (status == 0).then(|| (resident + flags.iter().map(|flag| u64::from(flag & 1)).sum::<u64>(), seen + count))
+    })
+}
+
+/// Like [`mincore`], by reads that may not wait. `turn` moves the places, since earlier probes have warmed theirs.
+fn probe(file: &File, pages: Range<u64>, turn: u64) -> Option<(u64, u64)> {
+    let shift = turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
+    parts(pages).try_fold((0, 0), |(resident, seen), part| {
+        let offset = (part.start + shift % (part.end - part.start)) * page_bytes();
+        match preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
+            Ok(1) => Some((resident + 1, seen + 1)),
+            Ok(_) | Err(Errno::AGAIN) => Some((resident, seen + 1)),
+            Err(_) => None,
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    const LEN: u64 = 16 << 20;
+
+    #[test]
+    fn every_means_tells_a_resident_half_from_an_evicted_one() {
+        let file = tempfile::tempfile_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        if is_in_memory(&file) {
+            return eprintln!("skipped: the build folder is in memory, so nothing can be evicted");
+        }
+        let probe = Means::Probe { file: reopen(&file, false, 0).unwrap(), asked: AtomicU64::new(1) };
+        for residency in [Residency::of(&file), Residency(Means::Mincore), Residency(probe)] {
+            file.write_all_at(&vec![1; LEN as usize], 0).unwrap();
+            evict(&file).unwrap();
+            file.write_all_at(&vec![2; LEN as usize / 2], 0).unwrap();
+            let Some(warm) = residency.share(&file, 0..LEN / 2) else {
+                eprintln!("skipped {residency:?}: this file system does not support it");
+                continue;
+            };
+            assert_eq!(warm.resident, 1.0, "{residency:?}");
+            assert_eq!(warm.estimated, !residency.is_exact());
+            assert!(residency.share(&file, LEN / 2..LEN).unwrap().resident < 0.5, "{residency:?}");
+        }
+    }
+}
