@@ -1,0 +1,17 @@
+//! Compiles the built-in kernels for the `cpu` device. Their PTX is committed, so no CUDA toolkit is needed.
+
+fn main() -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=include");
+    println!("cargo::rerun-if-changed=kernels");
+    let mut build = cc::Build::new();
+    build.cpp(true).std("c++17").opt_level(2).include("include").cpp_link_stdlib(None);
+    build.flag("-xc++").flag("-fno-exceptions").flag("-fno-rtti").flag("-fno-strict-aliasing");
+    for entry in std::fs::read_dir("kernels")? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "cu") {
+            build.file(path);
+        }
+    }
+    build.compile("gpusluice_kernels");
+    Ok(())
+}

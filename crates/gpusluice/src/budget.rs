@@ -1,0 +1,122 @@
+//! How many bytes of the page cache may be pinned.
+
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+/// What the whole process has pinned, retired registrations included.
+static PINNED: AtomicU64 = AtomicU64::new(0);
+
+/// One object's allowance. Objects also share the process's: together they pin no more than the default budget, or
+/// than the asking object's own where that is larger.
+#[derive(Debug)]
+pub(crate) struct Budget {
+    limit: Option<u64>,
+    used: AtomicU64,
+}
+
+/// Bytes taken from a [`Budget`], until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Charge {
+    budget: Arc<Budget>,
+    bytes: u64,
+}
+
+impl Budget {
+    /// Without a limit, [`default_pinned_budget`].
+    pub(crate) fn new(limit: Option<u64>) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicU64::new(0) })
+    }
+
+    pub(crate) fn limit(&self) -> u64 {
+        self.limit.unwrap_or_else(default_pinned_budget)
+    }
+
+    pub(crate) fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
+        let take = |used: &AtomicU64, limit| {
+            used.fetch_update(Relaxed, Relaxed, |used| used.checked_add(bytes).filter(|&sum| sum <= limit)).is_ok()
+        };
+        if !take(&self.used, self.limit()) {
+            return None;
+        }
+        if !take(&PINNED, self.limit().max(default_pinned_budget())) {
+            self.used.fetch_sub(bytes, Relaxed);
+            return None;
+        }
+        Some(Charge { budget: self.clone(), bytes })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.used.fetch_sub(self.bytes, Relaxed);
+        PINNED.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// The bytes of files that this process has pinned now.
+pub fn pinned_bytes() -> u64 {
+    PINNED.load(Relaxed)
+}
+
+/// Half of the memory that was available when first asked, within the cgroup's limit.
+pub fn default_pinned_budget() -> u64 {
+    static DEFAULT: OnceLock<u64> = OnceLock::new();
+    *DEFAULT.get_or_init(|| available_under(Path::new("/")) / 2)
+}
+
+fn available_under(root: &Path) -> u64 {
+    let read = |path: &Path| std::fs::read_to_string(path).unwrap_or_default();
+    let field = |text: String, name: &str| {
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    let system = rustix::system::sysinfo();
+    let free = system.freeram * u64::from(system.mem_unit);
+    let mut available = field(read(&root.join("proc/meminfo")), "MemAvailable:").map_or(free, |kib| kib * 1024);
+    for line in read(&root.join("proc/self/cgroup")).lines() {
+        let (mount, limit, unreclaimable, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("sys/fs/cgroup", "memory.max", "anon ", group),
+            [_, "memory", group] => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ", group),
+            _ => continue,
+        };
+        // Any ancestor may set the limit, and in a container only the topmost may be visible.
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let folder = root.join(mount).join(group);
+            if let Ok(limit) = read(&folder.join(limit)).trim().parse::<u64>() {
+                let used = field(read(&folder.join("memory.stat")), unreclaimable).unwrap_or(0);
+                available = available.min(limit.saturating_sub(used));
+            }
+        }
+    }
+    available
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available_with(files: &[(&str, &str)]) -> u64 {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files.iter().chain(&[("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:  8000 kB\n")]) {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        available_under(root.path())
+    }
+
+    #[test]
+    fn the_tightest_cgroup_bounds_what_is_available() {
+        assert_eq!(available_with(&[]), 8000 * 1024);
+        let unified = [
+            ("proc/self/cgroup", "0::/pod/job\n"),
+            ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/memory.max", "5000\n"),
+            ("sys/fs/cgroup/pod/memory.stat", "anon_thp 7\nanon 1000\nfile 3000\n"),
+        ];
+        assert_eq!(available_with(&unified), 4000);
+        let legacy = [("proc/self/cgroup", "4:memory:/hidden\n"), ("sys/fs/cgroup/memory/memory.limit_in_bytes", "600\n")];
+        assert_eq!(available_with(&legacy), 600);
+    }
+}
