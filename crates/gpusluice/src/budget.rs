@@ -116,7 +116,8 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.stat", "anon_thp 7\nanon 1000\nfile 3000\n"),
         ];
         assert_eq!(available_with(&unified), 4000);
-        let legacy = [("proc/self/cgroup", "4:memory:/hidden\n"), ("sys/fs/cgroup/memory/memory.limit_in_bytes", "600\n")];
+        let legacy =
+            [("proc/self/cgroup", "4:memory:/hidden\n"), ("sys/fs/cgroup/memory/memory.limit_in_bytes", "600\n")];
         assert_eq!(available_with(&legacy), 600);
     }
 }

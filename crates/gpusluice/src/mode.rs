@@ -45,7 +45,10 @@ impl Mode {
             rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
             Ok(file)
         };
-        { open }().map_err(|error| Error::io("open it", error).on(path))
+        {
+            open
+        }
+        ().map_err(|error| Error::io("open it", error).on(path))
     }
 }
 
