@@ -32,7 +32,7 @@ impl Mode {
     pub(crate) fn open(self, path: &Path) -> Result<std::fs::File> {
         let mut options = std::fs::OpenOptions::new();
         options.read(true).write(self.is_writable()).create(self == Self::Create).create_new(self == Self::CreateNew);
-        let open = || {
+        let mut open = || {
             // Opening a pipe would otherwise wait for its other end.
             let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
             let kind = file.metadata()?.file_type();
@@ -45,10 +45,7 @@ impl Mode {
             rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
             Ok(file)
         };
-        {
-            open
-        }
-        ().map_err(|error| Error::io("open it", error).on(path))
+        open().map_err(|error| Error::io("open it", error).on(path))
     }
 }
 
