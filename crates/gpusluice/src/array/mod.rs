@@ -1,11 +1,13 @@
 //! Arrays in files: element types, .npy headers, and where a table's rows lie.
 
 mod dtype;
+mod id_list;
 mod layout;
 mod literal;
 mod npy;
 
 pub use dtype::Dtype;
+pub use id_list::IdList;
 pub use layout::{Layout, LayoutHint};
 
 use crate::{Error, ErrorKind};

@@ -1,0 +1,37 @@
+//! From the bytes that editors, shells and spreadsheets save to text.
+
+use std::borrow::Cow;
+
+use crate::Result;
+use crate::array::malformed;
+
+/// The end-of-file mark of DOS, which `copy` still appends.
+pub(super) const END_OF_FILE: char = '\x1a';
+
+/// Reads UTF-8, UTF-16 or UTF-32. Any other encoding keeps its digits, and loses only letters of a header or comment.
+pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    let (width, big_endian) = match bytes {
+        [0xff, 0xfe, 0, 0, ..] => (4, false),
+        [0, 0, 0xfe, 0xff, ..] => (4, true),
+        [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => (2, false),
+        [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => (2, true),
+        _ => return String::from_utf8_lossy(bytes),
+    };
+    let character = |unit: &[u8]| {
+        let push = |code: u32, byte: &u8| code << 8 | u32::from(*byte);
+        let code = if big_endian { unit.iter().fold(0, push) } else { unit.iter().rev().fold(0, push) };
+        char::from_u32(code).filter(|_| unit.len() == width).unwrap_or(char::REPLACEMENT_CHARACTER)
+    };
+    bytes.chunks(width).map(character).collect()
+}
+
+/// Refuses a file that starts with `start` unless it is text, so that a huge or endless one is not read first.
+pub(super) fn require_text(start: &[u8]) -> Result<()> {
+    let what = match start {
+        [b'P', b'K', 3, 4, ..] => "a zip archive (.xlsx, .npz or .pt)",
+        [0x1f, 0x8b, ..] => "compressed with gzip",
+        _ if decode(start).contains(|c: char| c.is_control() && !c.is_whitespace() && c != END_OF_FILE) => "binary",
+        _ => return Ok(()),
+    };
+    Err(malformed(format!("it is {what}; give the ids as a .npy file, or as text with an id a line")))
+}

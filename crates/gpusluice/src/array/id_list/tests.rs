@@ -1,0 +1,158 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const ROWS: u64 = 1_000_000;
+
+fn read(bytes: impl AsRef<[u8]>) -> Result<IdList> {
+    IdList::read(bytes.as_ref(), ROWS)
+}
+
+fn npy(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+    let dict = format!("{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
+    [b"\x93NUMPY\x01\x00", &(dict.len() as u16).to_le_bytes()[..], dict.as_bytes(), data].concat()
+}
+
+#[test]
+fn text_reads_the_same_however_it_was_typed_or_saved() {
+    for text in [
+        "3\n1500\n0\n42\n",
+        "3\r\n1500\r\n\r\n0\r\n42\x1a",
+        "3\r1500\r0\r42",
+        "\u{feff} 3 \n\t1500\u{a0}\n+0\n\u{feff}042\n\n",
+        "3 1500\t0  42",
+        "3,1500,0,42,\n",
+        "3; 1500; 0; 42",
+        "3, 1500,\n0, 42\n",
+        "3 1500 0\n42\n",
+        "Rows to fetch,,\n,,\nnode_id (row),,\n3,,\n1500,,\n0,,\n42,,\n",
+        "\"col1\"\n\"3\"\n'1500'\n“0”\n'42\n",
+        "# ids, 4 of them\n3 # first\n1500 // second\n#7\n0\n42",
+        "[3,1500,0,42]",
+        "[\n  \"3\",\n  1500,\n  0,\n  42\n]\n",
+        "[   3 1500\n    0   42]",
+        "tensor([3, 1500, 0, 42], device='cuda:0')",
+        "[np.int64(3), np.int64(1500), np.int64(0), np.int64(42)]",
+        "3.0\n1500.\n-0.0\n42.00\n",
+        "3.000\n1500.000\n0.000\n42.000\n",
+        "3.000000000000000000e+00\n1.500000000000000000e+03\n0.000000000000000000e+00\n4.200000000000000000e+01\n",
+        "3\n15e2\n0\n420E-1",
+        ",0\n0,3\n1,1500\n2,0\n3,42\n",
+        "\"\",\"x\"\n\"1\",3\n\"2\",1500\n\"3\",0\n\"4\",42\n",
+    ] {
+        let units = || "\u{feff}".encode_utf16().chain(text.encode_utf16());
+        let utf32 = "\u{feff}".chars().chain(text.chars()).flat_map(|c| u32::from(c).to_le_bytes());
+        let (little, big) = (units().flat_map(u16::to_le_bytes), units().flat_map(u16::to_be_bytes));
+        for bytes in [text.as_bytes().to_vec(), little.collect(), big.collect(), utf32.collect()] {
+            let list = read(bytes).unwrap_or_else(|error| panic!("{text:?}: {error}"));
+            assert_eq!((list.ids(), list.shape()), (&[3, 1500, 0, 42][..], &[4][..]), "{text:?}");
+        }
+    }
+    assert_eq!(read(b"n\xfamero\n7\n").unwrap().ids(), [7]);
+    assert_eq!(read(b"7\0\n\08\0").unwrap().ids(), [7, 8]);
+}
+
+#[test]
+fn brackets_give_the_shape() {
+    for (text, shape) in [
+        ("", &[0][..]),
+        ("[]", &[0]),
+        ("7", &[1]),
+        ("[[1, 2, 3],\n [4, 5, 6]]", &[2, 3]),
+        ("[1,2]\n[3,4]\n[5,6]", &[3, 2]),
+        ("array([[[1], [2]]], dtype=int32)", &[1, 2, 1]),
+    ] {
+        assert_eq!(read(text).unwrap().shape(), shape, "{text}");
+    }
+}
+
+#[test]
+fn doubtful_text_is_refused_with_its_line() {
+    for (text, expected) in [
+        ("5\n1,234\n7\n", "line 2: \"1,234\" could be one id or several"),
+        ("5\n1 234\n7\n", "line 2: \"1 234\" could be one id or several"),
+        ("1,234", "line 1: \"1,234\" could be one id or several"),
+        ("5\n1\u{a0}234\n", "line 2: \"1\\u{a0}234\" is not an id"),
+        ("\"1,234\",\"5\"", "line 1: \"1,234\" is not an id"),
+        ("5\n12.000\n", "line 2: \"12.000\" could be 12 or 12000"),
+        ("0,5\n1,7\n", "line 1: there are 2 columns"),
+        ("3,0\n7,0\n", "line 1: there are 2 columns"),
+        ("id,label\n5,1\n", "line 2: there are 2 columns"),
+        (",id\n0,5,6\n1,7,8", "line 2: there are 2 columns"),
+        ("1\n\n2.5\n", "line 3: \"2.5\" is not a whole number"),
+        ("1.2346E+05", "line 1: \"1.2346E+05\" may have lost"),
+        ("l7\n8\n", "line 1: \"l7\" is not an id"),
+        ("nan\n8\n", "line 1: \"nan\" is not an id"),
+        ("ids: 1 2\n3\n", "line 1: \"ids:\" is not an id"),
+        ("1\n#N/A\n", "line 2: \"#N/A\" is not an id"),
+        ("1\nid\n2", "line 2: \"id\" is not an id"),
+        ("1-5", "line 1: \"1-5\" is not an id"),
+        ("hello", "line 1: \"hello\" is not an id, and none follows"),
+        ("1,,3", "line 1: a value is missing"),
+        ("[1 2 ... 9]", "line 1: \"...\" stands for ids that were left out"),
+        ("[1, 2,\n3", "line 2: a bracket is never closed"),
+        ("[[1, 2], [3]]", "line 1: the brackets do not make an array"),
+        ("[1] 5 7", "line 1: the brackets do not make an array"),
+        (&"[".repeat(100_000), "line 1: the brackets are nested too deeply"),
+        ("1\r\n-1\r\n", "line 2: id -1 is out of range"),
+        ("1000000", "line 1: id 1000000 is out of range: the table has 1000000 rows"),
+        ("1e999", "line 1: \"1e999\" is out of range"),
+        ("\x05\0\0\0\0\0\0\0", "it is binary"),
+    ] {
+        let message = read(text).expect_err(text).to_string();
+        assert!(message.starts_with(expected), "{text:?}: {message}");
+    }
+}
+
+#[test]
+fn commas_separate_ids_where_the_number_that_they_would_make_is_no_row() {
+    assert_eq!(read("100,200,300").unwrap().ids(), [100, 200, 300]);
+}
+
+#[test]
+fn an_endless_binary_source_is_refused_at_once() {
+    assert!(IdList::read(std::io::repeat(0), ROWS).unwrap_err().to_string().contains("binary"));
+}
+
+#[test]
+fn arrays_of_every_integer_type_and_order_read_in_c_order() {
+    for (descr, width) in [("|i1", 1), ("|u1", 1), ("<i2", 2), (">u2", 2), ("<u4", 4), (">i4", 4), ("<i8", 8)] {
+        let encode = |ids: [u64; 6]| -> Vec<u8> {
+            let big = descr.starts_with('>');
+            let one =
+                |id: u64| if big { id.to_be_bytes()[8 - width..].to_vec() } else { id.to_le_bytes()[..width].into() };
+            ids.into_iter().flat_map(one).collect()
+        };
+        for (fortran, stored) in [("False", [1, 2, 3, 4, 5, 127]), ("True", [1, 4, 2, 5, 3, 127])] {
+            let list = read(npy(descr, fortran, "(2, 3)", &encode(stored))).unwrap();
+            assert_eq!((list.ids(), list.shape()), (&[1, 2, 3, 4, 5, 127][..], &[2, 3][..]), "{descr} {fortran}");
+        }
+    }
+    assert_eq!(read(npy("|u1", "False", "()", &[200])).unwrap(), IdList { ids: vec![200], shape: vec![] });
+}
+
+#[test]
+fn arrays_that_are_not_ids_are_refused() {
+    for (bytes, why) in [
+        (npy("|i1", "False", "(2,)", &[1, 0xff]), "id -1 at position 1 is out of range"),
+        (npy("<u8", "False", "(1,)", &[0xff; 8]), "id 18446744073709551615 at position 0"),
+        (npy("<f4", "False", "(1,)", &[0; 4]), "its dtype is float32"),
+        (npy("|b1", "False", "(1,)", &[0]), "mask"),
+        (npy("<i8", "False", "(1000000000000000,)", &[0; 8]), "cut short"),
+    ] {
+        let message = read(bytes).unwrap_err().to_string();
+        assert!(message.contains(why), "{message}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn whatever_text_is_accepted_fills_its_shape(text in r#"([0-9]{1,3}|[\[\](), \n]|[.e#"é-]|array\(){0,12}"#) {
+        if let Ok(list) = read(&text) {
+            prop_assert_eq!(list.shape().iter().product::<u64>(), list.ids().len() as u64);
+        }
+    }
+}
