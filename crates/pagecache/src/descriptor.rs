@@ -22,7 +22,16 @@ pub fn reopen(file: &File, writable: bool, flags: i32) -> io::Result<File> {
 /// # Safety
 /// `to` must be valid for writes of `len` bytes.
 pub unsafe fn read_exact_at(file: &File, to: *mut u8, len: usize, offset: u64) -> io::Result<()> {
-    repeat(len, io::ErrorKind::UnexpectedEof, |done| {
+    // SAFETY: the caller's promise.
+    unsafe { read_at_least(file, to, len, len, offset) }
+}
+
+/// Asks for `len` bytes and is content with `needed`: a direct read of a file's last block ends short.
+///
+/// # Safety
+/// `to` must be valid for writes of `len` bytes, and `needed` is at most `len`.
+pub unsafe fn read_at_least(file: &File, to: *mut u8, len: usize, needed: usize, offset: u64) -> io::Result<()> {
+    repeat(needed, io::ErrorKind::UnexpectedEof, |done| {
         // SAFETY: the rest of the caller's range.
         unsafe { libc::pread64(file.as_raw_fd(), to.add(done).cast(), len - done, (offset + done as u64) as i64) }
     })

@@ -7,7 +7,7 @@ mod mapping;
 mod residency;
 mod stamp;
 
-pub use descriptor::{read_exact_at, reopen, write_all_at};
+pub use descriptor::{read_at_least, read_exact_at, reopen, write_all_at};
 pub use direct::{Direct, ring};
 pub use mapping::Mapping;
 pub use residency::{Residency, Share, evict, is_in_memory};

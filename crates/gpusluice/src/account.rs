@@ -1,0 +1,65 @@
+//! What every receipt needs: the cost of a run in time and CPU, and the provenance of its file and device.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpusluice_device::Device;
+use gpusluice_provenance::{DeviceFacts, Latency, Provenance, Receipt};
+use rustix::time::{ClockId, clock_gettime};
+
+/// Measures elapsed time, and the CPU time of the thread that started it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stopwatch {
+    started: Instant,
+    cpu: Duration,
+}
+
+/// The CPU time that this thread has used since it began.
+pub(crate) fn thread_cpu() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+impl Stopwatch {
+    pub(crate) fn start() -> Self {
+        Self { started: Instant::now(), cpu: thread_cpu() }
+    }
+
+    /// Writes the time into `receipt`. `helpers` is the CPU time of other threads that took part.
+    pub(crate) fn stop(self, helpers: Duration, receipt: &mut Receipt) {
+        receipt.seconds = self.started.elapsed().as_secs_f64();
+        receipt.cpu_seconds = Some((thread_cpu().saturating_sub(self.cpu) + helpers).as_secs_f64());
+    }
+}
+
+/// The median and the 99th percentile, by nearest rank.
+pub(crate) fn latency_of(times: &mut [Duration]) -> Latency {
+    times.sort_unstable();
+    let at = |percent: usize| times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map(Duration::as_secs_f64);
+    Latency { p50_seconds: at(50), p99_seconds: at(99) }
+}
+
+/// A device as receipts and the doctor describe it.
+pub fn facts_of(device: Device) -> DeviceFacts {
+    device.info().map_or_else(|| DeviceFacts { kind: "cpu".into(), ..DeviceFacts::default() }, gpu_facts)
+}
+
+/// A GPU as receipts and the doctor describe it.
+pub fn gpu_facts(info: &gpusluice_device::Info) -> DeviceFacts {
+    let (major, minor) = info.compute_capability;
+    DeviceFacts {
+        kind: "cuda".into(),
+        ordinal: Some(info.ordinal),
+        name: Some(info.name.clone()),
+        uuid: Some(info.uuid.clone()),
+        pci_address: Some(info.pci_address.clone()),
+        memory_bytes: Some(info.memory_bytes),
+        compute_capability: Some(format!("{major}.{minor}")),
+        cuda_driver_version: Some(info.cuda_version.clone()),
+        ..DeviceFacts::default()
+    }
+}
+
+pub(crate) fn provenance_of(file: &std::fs::File, device: Device) -> Arc<Provenance> {
+    Provenance::of(file.as_fd(), &facts_of(device))
+}

@@ -1,0 +1,170 @@
+//! Starts each job when its stream reaches it. Nothing here calls CUDA: another thread's free would block the call
+//! until the job's kernel ended, and the kernel ends only when the job does.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use gpusluice_device::{Backoff, PerProcess};
+use parking_lot::{Condvar, Mutex};
+
+use super::board::{Board, Presence};
+use super::lane::panicked;
+use super::open::Open;
+use super::request::Request;
+use super::transfer::{Held, Transfer};
+use crate::{Buffer, Error, ErrorKind, Place, Receipt, Result};
+
+/// How a job ended.
+#[derive(Debug, Default)]
+pub(super) struct Outcome {
+    result: Mutex<Option<Result<Receipt>>>,
+    ended: Condvar,
+    /// Set by a thread of the user's that finds the kernel dead, or never launched.
+    pub(super) device_failure: OnceLock<Error>,
+}
+
+impl Outcome {
+    pub(super) fn wait_for(&self, time: Duration) -> Option<Result<Receipt>> {
+        let mut result = self.result.lock();
+        if !time.is_zero() {
+            self.ended.wait_while_for(&mut result, |result| result.is_none(), time);
+        }
+        result.clone()
+    }
+}
+
+/// A job's hold on its stream.
+#[derive(Debug)]
+pub(super) struct Gate {
+    pub(super) board: Board,
+    pub(super) deadline: Duration,
+    pub(super) outcome: Arc<Outcome>,
+}
+
+impl Gate {
+    pub(super) fn timed_out(&self) -> Error {
+        self.require_device().err().unwrap_or_else(|| ErrorKind::TimedOut(self.deadline).into())
+    }
+
+    pub(super) fn require_device(&self) -> Result<()> {
+        self.outcome.device_failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Puts off the kernel's deadline, or fails if the stream has already been let go.
+    pub(super) fn keep_open(&self) -> Result<()> {
+        self.board.beat();
+        if self.presence() == Presence::Arrived { self.require_device() } else { Err(self.timed_out()) }
+    }
+
+    fn presence(&self) -> Presence {
+        self.board.mailboxes()[0].presence()
+    }
+}
+
+/// A job, with everything that it owns until its last task has ended.
+#[derive(Debug)]
+pub(super) struct Queued {
+    pub(super) path: Arc<Path>,
+    pub(super) open: Arc<Open>,
+    pub(super) request: Request,
+    pub(super) buffer: Buffer<'static>,
+    pub(super) held: Option<Held>,
+    pub(super) gate: Gate,
+}
+
+impl Queued {
+    fn is_due(&self) -> bool {
+        self.gate.presence() != Presence::Absent || self.gate.require_device().is_err()
+    }
+
+    fn run(self) {
+        let Self { path, open, request, buffer, held, gate } = self;
+        let transfer = Transfer { open: &open, request: &request, gate: Some(&gate), held: held.as_ref() };
+        let result = gate.keep_open().and_then(|()| catch_unwind(AssertUnwindSafe(|| transfer.run())).unwrap_or_else(|_| Err(panicked())));
+        // Host memory is filled without the kernel, which may have let later work go ahead too early.
+        let result = result.and_then(|receipt| match request.place {
+            Place::Host => gate.keep_open().map(|()| receipt),
+            Place::Device(_) => Ok(receipt),
+        });
+        drop((open, buffer, held));
+        // Published before the stream goes on, so that whoever has waited for the stream finds the job done.
+        *gate.outcome.result.lock() = Some(result.map_err(|error| error.on(&path)));
+        gate.outcome.ended.notify_all();
+        drop(gate);
+        let dispatcher = DISPATCHER.get();
+        dispatcher.state.lock().unfinished -= 1;
+        dispatcher.job_ended.notify_all();
+    }
+}
+
+#[derive(Default)]
+struct Dispatcher {
+    state: Mutex<State>,
+    job_ended: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: Vec<Queued>,
+    is_watched: bool,
+    has_news: bool,
+    unfinished: usize,
+}
+
+static DISPATCHER: PerProcess<Dispatcher> = PerProcess::new();
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name("sluice-job".into()).spawn(work).map(drop)
+}
+
+/// Takes a job whose kernel is about to be launched. It must come first, since a launch may wait for its kernel's end.
+pub(super) fn expect(job: Queued) -> std::result::Result<(), (Box<Queued>, Error)> {
+    let mut state = DISPATCHER.get().state.lock();
+    if !state.is_watched
+        && let Err(error) = spawn(watch)
+    {
+        return Err((Box::new(job), Error::io("start a thread", error)));
+    }
+    state.waiting.push(job);
+    (state.is_watched, state.has_news, state.unfinished) = (true, true, state.unfinished + 1);
+    Ok(())
+}
+
+/// Runs while any job waits. It runs a due job itself, once another thread has taken over the watch.
+fn watch() {
+    let mut backoff = Backoff::default();
+    loop {
+        let mut state = DISPATCHER.get().state.lock();
+        if let Some(index) = state.waiting.iter().position(Queued::is_due) {
+            let job = state.waiting.remove(index);
+            let has_successor = !state.waiting.is_empty() && spawn(watch).is_ok();
+            let must_go_on = !state.waiting.is_empty() && !has_successor;
+            state.is_watched = !state.waiting.is_empty();
+            drop(state);
+            job.run();
+            if must_go_on {
+                continue;
+            }
+            return;
+        }
+        if std::mem::take(&mut state.has_news) {
+            backoff = Backoff::default();
+        }
+        drop(state);
+        backoff.pause();
+    }
+}
+
+/// Waits until every stream-ordered call of this process has ended, for at most `time`, and says whether they have.
+/// A program that may exit with writes still queued calls this first.
+pub fn finish_jobs(time: Duration) -> bool {
+    let (dispatcher, until) = (DISPATCHER.get(), Instant::now().checked_add(time));
+    let mut state = dispatcher.state.lock();
+    match until {
+        Some(until) => _ = dispatcher.job_ended.wait_while_until(&mut state, |state| state.unfinished > 0, until),
+        None => dispatcher.job_ended.wait_while(&mut state, |state| state.unfinished > 0),
+    }
+    state.unfinished == 0
+}

@@ -1,0 +1,229 @@
+//! The calls of a [`File`].
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gpusluice_device::{Device, Stream, release_retired};
+use parking_lot::{Mutex, RwLock};
+
+use super::board::{FEED, SCATTER};
+use super::job::{Job, refuse_capture};
+use super::open::Open;
+use super::request::{ByteRange, Direction, Request};
+use super::transfer::Transfer;
+use crate::{Buffer, Error, ErrorKind, FileOptions, Mode, Receipt, Result, RouteRequest};
+
+/// A file that is read into, and written from, device or host memory. Any thread may call it, for any device.
+///
+/// ```
+/// use gpusluice::{Device, DeviceChoice, File, Memory};
+///
+/// let file = File::open("Cargo.toml")?;
+/// let memory = Memory::new(Device::open(DeviceChoice::Auto)?, file.len()? as usize)?;
+/// let receipt = file.read_into(&memory, 0)?;
+/// assert_eq!(memory.to_vec()?, std::fs::read("Cargo.toml")?);
+/// println!("{receipt}");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct File {
+    path: Arc<Path>,
+    mode: Mode,
+    open: RwLock<Option<Arc<Open>>>,
+    /// Jobs that are running, or whose failure nobody has seen.
+    jobs: Mutex<Vec<Job>>,
+    progress: Arc<AtomicU64>,
+}
+
+fn whole(buffer: &Buffer, file_offset: u64) -> [ByteRange; 1] {
+    [ByteRange { file_offset, buffer_offset: 0, len: buffer.len() as u64 }]
+}
+
+impl File {
+    /// Opens `path` for reading. [`FileOptions`] has the other ways.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        FileOptions::new().open(path)
+    }
+
+    /// Creates `path`, or empties it, for writing and reading.
+    pub fn create(path: impl AsRef<Path>) -> Result<Self> {
+        FileOptions::new().mode(Mode::Create).open(path)
+    }
+
+    pub(super) fn with(path: &Path, options: &FileOptions) -> Result<Self> {
+        let open = Open::new(path, options)?;
+        if let Some(device) = Device::current() {
+            // Loading waits for running kernels, which a stream-ordered call should not. A failure shows at the launch.
+            let _ = device.preload(&FEED).and_then(|()| device.preload(&SCATTER));
+        }
+        let progress = open.progress.clone();
+        Ok(Self { path: path.into(), mode: options.mode, open: RwLock::new(Some(Arc::new(open))), jobs: Mutex::default(), progress })
+    }
+
+    /// Fills `buffer` from `offset`. A file that ends sooner is [`ErrorKind::PastEnd`], and the buffer is left alone.
+    pub fn read_into<'a>(&self, buffer: impl Into<Buffer<'a>>, offset: u64) -> Result<Receipt> {
+        let buffer = buffer.into();
+        self.blocking(Direction::Read, &buffer, &whole(&buffer, offset))
+    }
+
+    /// Like [`File::read_into`], but stops at the end of the file. The receipt's `bytes` says how many came.
+    pub fn read_up_to<'a>(&self, buffer: impl Into<Buffer<'a>>, offset: u64) -> Result<Receipt> {
+        let buffer = buffer.into();
+        // Queued writes may yet lengthen the file.
+        self.naming(|open| self.wait_for_turn(&self.request(open, Direction::Read, &buffer, &whole(&buffer, offset))?, &buffer))?;
+        let len = self.len()?.saturating_sub(offset).min(buffer.len() as u64);
+        self.read_ranges(buffer, &[ByteRange { file_offset: offset, buffer_offset: 0, len }])
+    }
+
+    /// Reads every range in one call. They may repeat and overlap in the file, but not in the buffer.
+    pub fn read_ranges<'a>(&self, buffer: impl Into<Buffer<'a>>, ranges: &[ByteRange]) -> Result<Receipt> {
+        self.blocking(Direction::Read, &buffer.into(), ranges)
+    }
+
+    /// Writes all of `buffer` at `offset`, lengthening the file if need be. [`File::sync`] makes it durable.
+    pub fn write<'a>(&self, buffer: impl Into<Buffer<'a>>, offset: u64) -> Result<Receipt> {
+        let buffer = buffer.into();
+        self.blocking(Direction::Write, &buffer, &whole(&buffer, offset))
+    }
+
+    /// Writes every range in one call. They may overlap in the buffer, but not in the file.
+    pub fn write_ranges<'a>(&self, buffer: impl Into<Buffer<'a>>, ranges: &[ByteRange]) -> Result<Receipt> {
+        self.blocking(Direction::Write, &buffer.into(), ranges)
+    }
+
+    /// [`File::read_into`], after the work that is on `stream` and before any that follows. It returns at once.
+    pub fn read_into_async(&self, buffer: impl Into<Buffer<'static>>, offset: u64, stream: &Stream) -> Result<Job> {
+        let buffer = buffer.into();
+        self.ordered(Direction::Read, &whole(&buffer, offset), buffer, stream)
+    }
+
+    /// [`File::read_ranges`] in stream order.
+    pub fn read_ranges_async(&self, buffer: impl Into<Buffer<'static>>, ranges: &[ByteRange], stream: &Stream) -> Result<Job> {
+        self.ordered(Direction::Read, ranges, buffer.into(), stream)
+    }
+
+    /// [`File::write`] in stream order.
+    pub fn write_async(&self, buffer: impl Into<Buffer<'static>>, offset: u64, stream: &Stream) -> Result<Job> {
+        let buffer = buffer.into();
+        self.ordered(Direction::Write, &whole(&buffer, offset), buffer, stream)
+    }
+
+    /// [`File::write_ranges`] in stream order.
+    pub fn write_ranges_async(&self, buffer: impl Into<Buffer<'static>>, ranges: &[ByteRange], stream: &Stream) -> Result<Job> {
+        self.ordered(Direction::Write, ranges, buffer.into(), stream)
+    }
+
+    /// Waits for its jobs, and makes every write so far durable.
+    pub fn sync(&self) -> Result<()> {
+        self.naming(|open| {
+            let jobs = self.settle_jobs();
+            open.file.sync_data().map_err(|error| Error::io("make it durable", error))?;
+            if matches!(self.mode, Mode::Create | Mode::CreateNew) {
+                open.sync_name().map_err(|error| Error::io("make its name durable", error))?;
+            }
+            jobs
+        })
+    }
+
+    /// Unpins the file's pages. Like freeing device memory, that waits for running kernels.
+    pub fn release(&self) {
+        if let Some(open) = self.open.read().as_ref() {
+            open.chunks.clear();
+        }
+        release_retired();
+    }
+
+    /// Waits for its jobs, unpins its pages, and reports the first failure that nobody has seen. Closing again does
+    /// nothing. Merely dropping a file leaves the unpinning to the process's next blocking call.
+    pub fn close(&self) -> Result<()> {
+        let open = self.open.write().take();
+        let jobs = self.settle_jobs();
+        drop(open);
+        release_retired();
+        jobs
+    }
+
+    /// Its length in bytes now.
+    #[expect(clippy::len_without_is_empty, reason = "the length is asked of the system, and may fail")]
+    pub fn len(&self) -> Result<u64> {
+        self.naming(|open| Ok(open.version()?.stamp.len))
+    }
+
+    /// The path by which it was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What it was opened for.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Whether it has been closed.
+    pub fn is_closed(&self) -> bool {
+        self.open.read().is_none()
+    }
+
+    /// The bytes that all its calls have moved so far. Another thread may ask while one runs.
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Relaxed)
+    }
+
+    /// Runs `call` on the open file, and puts the path in its error.
+    fn naming<T>(&self, call: impl FnOnce(&Arc<Open>) -> Result<T>) -> Result<T> {
+        let open = self.open.read().clone();
+        open.ok_or_else(|| ErrorKind::Closed.into()).and_then(|open| call(&open)).map_err(|error| error.on(&self.path))
+    }
+
+    fn request(&self, open: &Open, direction: Direction, buffer: &Buffer, ranges: &[ByteRange]) -> Result<Request> {
+        match direction {
+            Direction::Write if !self.mode.is_writable() => Err(Error::invalid("it is open only for reading; use the mode \"r+\"")),
+            Direction::Write if open.options.route == RouteRequest::Mapped => Err(Open::mapped_cannot_write()),
+            _ => Request::new(direction, buffer, ranges),
+        }
+    }
+
+    fn blocking(&self, direction: Direction, buffer: &Buffer, ranges: &[ByteRange]) -> Result<Receipt> {
+        self.naming(|open| {
+            let request = self.request(open, direction, buffer, ranges)?;
+            self.wait_for_turn(&request, buffer)?;
+            let receipt = Transfer { open, request: &request, gate: None, held: None }.run();
+            release_retired();
+            receipt
+        })
+    }
+
+    /// Waits for work that still uses the buffer, and for this file's jobs on the same bytes.
+    fn wait_for_turn(&self, request: &Request, buffer: &Buffer) -> Result<()> {
+        if let Some(stream) = buffer.earlier_work() {
+            refuse_capture(&stream)?;
+            stream.synchronize()?;
+        }
+        let earlier: Vec<Job> = self.jobs.lock().iter().filter(|job| job.precedes(request)).cloned().collect();
+        earlier.iter().for_each(|job| _ = job.outcome());
+        Ok(())
+    }
+
+    fn ordered(&self, direction: Direction, ranges: &[ByteRange], buffer: Buffer<'static>, stream: &Stream) -> Result<Job> {
+        self.naming(|open| {
+            let request = self.request(open, direction, &buffer, ranges)?;
+            let job = Job::queue(self.path.clone(), open.clone(), request, buffer, stream)?;
+            let mut jobs = self.jobs.lock();
+            // Only when the list would grow, so that queueing stays cheap however many are waiting.
+            if jobs.len() == jobs.capacity() {
+                jobs.retain(|job| !job.is_settled());
+            }
+            jobs.push(job.clone());
+            Ok(job)
+        })
+    }
+
+    fn settle_jobs(&self) -> Result<()> {
+        let jobs = self.jobs.lock().clone();
+        let results: Vec<_> = jobs.iter().filter(|job| !job.is_settled()).map(Job::wait).collect();
+        self.jobs.lock().retain(|job| !job.is_settled());
+        results.into_iter().try_for_each(|result| result.map(drop))
+    }
+}

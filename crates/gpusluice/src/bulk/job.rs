@@ -1,0 +1,158 @@
+//! A stream-ordered call: queueing it, and learning how it ended.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use gpusluice_device::{Event, Process, Stream};
+
+use super::board::Board;
+use super::dispatch::{Gate, Outcome, Queued, expect};
+use super::open::Open;
+use super::request::{Direction, Request, bytes_of};
+use super::staging::{CALL_SLOTS, MOST_PIECES, Use};
+use super::transfer::Held;
+use super::work::task_bytes;
+use crate::{Buffer, Error, Place, Receipt, Result, RouteRequest};
+
+/// How often a waiter asks whether the device has failed.
+const HEALTH_CHECK: Duration = Duration::from_millis(20);
+
+/// A stream-ordered read or write. It runs to its end whether or not this is kept.
+///
+/// A job that fails still lets its stream go on, so later work may see a buffer that was not filled: ask before
+/// trusting that work. An error that nobody asked for is reported by the file's `sync` or `close`.
+#[derive(Clone, Debug)]
+pub struct Job(Arc<Ticket>);
+
+#[derive(Debug)]
+struct Ticket {
+    outcome: Arc<Outcome>,
+    /// Follows the kernel, and so shows its death.
+    after: Event,
+    process: Process,
+    direction: Direction,
+    hull: Range<u64>,
+    was_reported: AtomicBool,
+}
+
+impl Job {
+    pub(super) fn queue(path: Arc<Path>, open: Arc<Open>, request: Request, buffer: Buffer<'static>, stream: &Stream) -> Result<Self> {
+        let device = stream.device();
+        if request.place != Place::Host && request.place.device() != device {
+            return Err(Error::invalid(format!("the buffer is on {} but the stream is on {device}", request.place.device())));
+        }
+        refuse_capture(stream)?;
+        let held = (open.options.route == RouteRequest::Mapped).then(|| pin_all(&open, &request)).transpose()?;
+        let mut blocks = 1;
+        if request.place != Place::Host {
+            let bytes = bytes_of(&request.pieces);
+            let tasks = (bytes.div_ceil(task_bytes(bytes, CALL_SLOTS)) as usize).max(request.pieces.len().div_ceil(MOST_PIECES));
+            blocks = tasks.clamp(1, open.threads());
+            open.staging().pool(device, Use::Fed).grow(tasks.clamp(1, CALL_SLOTS))?;
+        }
+        let ticket = Ticket {
+            outcome: Arc::default(),
+            after: Event::new(device)?,
+            process: Process::current(),
+            direction: request.direction,
+            hull: request.hull.clone(),
+            was_reported: AtomicBool::new(false),
+        };
+        let gate = Gate { board: Board::take(device, blocks)?, deadline: open.options.deadline, outcome: ticket.outcome.clone() };
+        let launch = gate.board.launcher(gate.deadline);
+        expect(Queued { path, open, request, buffer, held, gate }).map_err(|(_, error)| error)?;
+        launch(stream).inspect_err(|error| _ = ticket.outcome.device_failure.set(error.clone()))?;
+        if let Err(error) = stream.record(&ticket.after) {
+            let _ = ticket.outcome.device_failure.set(error.into());
+        }
+        Ok(Self(Arc::new(ticket)))
+    }
+
+    /// Whether it has ended, well or not.
+    pub fn done(&self) -> bool {
+        self.outcome_within(Duration::ZERO).is_some()
+    }
+
+    /// Waits for its end. It may be asked again.
+    pub fn wait(&self) -> Result<Receipt> {
+        self.report(self.outcome())
+    }
+
+    /// Like [`Job::wait`], or none if it has not ended within `time`.
+    pub fn wait_for(&self, time: Duration) -> Option<Result<Receipt>> {
+        self.outcome_within(time).map(|result| self.report(result))
+    }
+
+    fn report(&self, result: Result<Receipt>) -> Result<Receipt> {
+        self.0.was_reported.store(true, Relaxed);
+        result
+    }
+
+    /// Waits, without counting an error as reported.
+    pub(super) fn outcome(&self) -> Result<Receipt> {
+        loop {
+            if let Some(result) = self.outcome_within(Duration::MAX) {
+                return result;
+            }
+        }
+    }
+
+    fn outcome_within(&self, time: Duration) -> Option<Result<Receipt>> {
+        if !self.0.process.is_current() {
+            return Some(Err(Error::invalid("the job belongs to the process from which this one was forked")));
+        }
+        let started = Instant::now();
+        loop {
+            let left = time.saturating_sub(started.elapsed());
+            if let Some(result) = self.0.outcome.wait_for(left.min(HEALTH_CHECK)) {
+                return Some(result);
+            }
+            if let Err(error) = self.0.after.is_done() {
+                let _ = self.0.outcome.device_failure.set(error.into());
+            }
+            if left.is_zero() {
+                return None;
+            }
+        }
+    }
+
+    /// Whether its file can forget it: it went well, or its error has been seen, or it is another process's.
+    pub(super) fn is_settled(&self) -> bool {
+        !self.0.process.is_current()
+            || self.0.was_reported.load(Relaxed)
+            || matches!(self.0.outcome.wait_for(Duration::ZERO), Some(Ok(_)))
+    }
+
+    /// Whether it must come before `request`: one of the two writes where the other works.
+    pub(super) fn precedes(&self, request: &Request) -> bool {
+        (self.0.direction == Direction::Write || request.direction == Direction::Write)
+            && self.0.hull.start < request.hull.end
+            && request.hull.start < self.0.hull.end
+    }
+}
+
+pub(super) fn refuse_capture(stream: &Stream) -> Result<()> {
+    if stream.is_capturing()? {
+        return Err(Error::invalid("a File's calls cannot be captured in a CUDA graph; make them outside the capture"));
+    }
+    Ok(())
+}
+
+/// A job's threads cannot register memory, so a job that must take `mapped` has it all done beforehand.
+fn pin_all(open: &Open, request: &Request) -> Result<Held> {
+    let (version, chunk) = (open.version()?, open.chunks.chunk_bytes());
+    request.require_inside(version.stamp.len)?;
+    let mut held = HashMap::new();
+    for number in request.pieces.iter().flat_map(|piece| piece.cut(chunk)).map(|part| part.file / chunk) {
+        if let std::collections::hash_map::Entry::Vacant(entry) = held.entry(number) {
+            let pinned = open.chunks.pin(&open.file, (request.place.device(), number), version, false);
+            entry.insert(pinned.map_err(|refusal| refusal.into_error(RouteRequest::Mapped))?);
+        }
+    }
+    Ok((version, held))
+}

@@ -1,0 +1,33 @@
+//! [`File`]: bulk transfers that the host asks for.
+//!
+//! Every call is a [`request`]: a list of ranges. The [`plan`] gives each range a route, and [`work`] cuts each
+//! route's share into tasks. Threads, here called lanes, take the tasks and pass each through two stages, storage and
+//! a mover, in the order that the direction needs. A [`transfer`] runs all that, on the caller's thread or in a [`job`].
+
+mod board;
+mod chunks;
+mod dispatch;
+mod file;
+mod job;
+mod lane;
+mod mover;
+mod open;
+mod options;
+mod plan;
+mod request;
+mod space;
+mod staging;
+mod storage;
+mod transfer;
+mod uring;
+mod work;
+
+pub use dispatch::finish_jobs;
+pub use file::File;
+pub use job::Job;
+pub use options::FileOptions;
+pub use request::ByteRange;
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
+}

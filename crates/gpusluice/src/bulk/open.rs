@@ -1,0 +1,126 @@
+//! What an open file's calls and jobs share.
+
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+
+use gpusluice_device::Device;
+use gpusluice_pagecache::{Direct, Residency, Share, is_in_memory};
+use gpusluice_provenance::{Provenance, reason};
+use parking_lot::Mutex;
+
+use super::FileOptions;
+use super::board::MOST_LANES;
+use super::chunks::Chunks;
+use super::staging::Staging;
+use crate::account::provenance_of;
+use crate::inode::{Shared, Version};
+use crate::pinning::Refusal;
+use crate::{Error, Mode, Result, RouteRequest};
+
+#[derive(Debug)]
+pub(super) struct Open {
+    pub(super) file: std::fs::File,
+    pub(super) options: FileOptions,
+    pub(super) shared: Arc<Shared>,
+    pub(super) is_in_memory: bool,
+    pub(super) residency: Residency,
+    pub(super) chunks: Chunks,
+    /// Bytes moved so far.
+    pub(super) progress: Arc<AtomicU64>,
+    direct: OnceLock<std::result::Result<Direct, Refusal>>,
+    own_staging: Option<Staging>,
+    provenance: Mutex<Vec<(Device, Arc<Provenance>)>>,
+}
+
+impl Open {
+    pub(super) fn new(path: &Path, options: &FileOptions) -> Result<Self> {
+        let refused = |reason, detail| Err(Refusal::new(reason, detail).into_error(options.route));
+        match options.route {
+            RouteRequest::Mapped if matches!(options.mode, Mode::Create | Mode::CreateNew) => {
+                return Err(Self::mapped_cannot_write());
+            }
+            RouteRequest::Auto | RouteRequest::Mapped | RouteRequest::Buffered | RouteRequest::Odirect => {}
+            _ => return refused("unsupported-route", "a File takes auto, mapped, buffered or odirect"),
+        }
+        if options.threads == Some(0) || options.deadline.is_zero() {
+            return Err(Error::invalid("the threads and the deadline must be above zero"));
+        }
+        let existed = options.mode != Mode::CreateNew && (options.mode != Mode::Create || path.is_symlink() || path.exists());
+        let file = options.mode.open(path)?;
+        let open = Self {
+            options: options.clone(),
+            shared: Shared::of(&file)?,
+            is_in_memory: is_in_memory(&file),
+            residency: Residency::of(&file),
+            chunks: Chunks::new(options.pinned),
+            progress: Arc::default(),
+            direct: OnceLock::new(),
+            own_staging: options.staging.map(Staging::of_bytes),
+            provenance: Mutex::default(),
+            file,
+        };
+        if options.route == RouteRequest::Odirect
+            && let Err(refusal) = open.direct()
+        {
+            if !existed {
+                let _ = std::fs::remove_file(path);
+            }
+            return Err(refusal.into_error(options.route));
+        }
+        if options.mode == Mode::Create && existed {
+            open.shared.changing(|| open.file.set_len(0)).map_err(|error| Error::io("empty it", error))?;
+        }
+        Ok(open)
+    }
+
+    pub(super) fn mapped_cannot_write() -> Error {
+        let detail = "a mapping is only read; write by auto, buffered or odirect";
+        Refusal::new(reason::READ_ONLY_ROUTE, detail).into_error(RouteRequest::Mapped)
+    }
+
+    /// The file's version now. Chunks that show another are retired.
+    pub(super) fn version(&self) -> Result<Version> {
+        self.shared.version(&self.file).inspect(|&version| self.chunks.refresh(version))
+    }
+
+    /// Makes a new file's entry in its folder durable. A folder that may not be read cannot be synced, and is let be.
+    pub(super) fn sync_name(&self) -> std::io::Result<()> {
+        let path = std::fs::read_link(format!("/proc/self/fd/{}", self.file.as_raw_fd())).unwrap_or_default();
+        match path.parent().and_then(|folder| std::fs::File::open(folder).ok()).map(|folder| folder.sync_all()) {
+            Some(Err(error)) if error.raw_os_error() != Some(libc::EINVAL) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn share(&self, range: Range<u64>) -> Option<Share> {
+        self.residency.share(&self.file, range)
+    }
+
+    pub(super) fn direct(&self) -> std::result::Result<&Direct, Refusal> {
+        let open = || Direct::open(&self.file, self.options.mode.is_writable());
+        let refusal = |error| Refusal::new(reason::ODIRECT_UNSUPPORTED, error);
+        self.direct.get_or_init(|| open().map_err(refusal)).as_ref().map_err(Refusal::clone)
+    }
+
+    pub(super) fn staging(&self) -> &Staging {
+        self.own_staging.as_ref().unwrap_or_else(|| Staging::shared())
+    }
+
+    /// The most lanes that are worth keeping busy.
+    pub(super) fn threads(&self) -> usize {
+        let most = super::knob("SL_THREADS", MOST_LANES);
+        self.options.threads.unwrap_or_else(|| Device::Cpu.processors() as usize).min(most)
+    }
+
+    pub(super) fn provenance(&self, device: Device) -> Arc<Provenance> {
+        let mut known = self.provenance.lock();
+        known.iter().find(|(of, _)| *of == device).map(|(_, provenance)| provenance.clone()).unwrap_or_else(|| {
+            let provenance = provenance_of(&self.file, device);
+            known.push((device, provenance.clone()));
+            provenance
+        })
+    }
+}

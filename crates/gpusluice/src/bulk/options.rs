@@ -1,0 +1,68 @@
+//! The settings of a [`File`].
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::{File, Mode, Result, RouteRequest};
+
+/// How to open a [`File`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct FileOptions {
+    pub(super) mode: Mode,
+    pub(super) route: RouteRequest,
+    pub(super) pinned: Option<u64>,
+    pub(super) staging: Option<u64>,
+    pub(super) threads: Option<usize>,
+    pub(super) deadline: Duration,
+}
+
+impl Default for FileOptions {
+    fn default() -> Self {
+        let deadline = Duration::from_secs(60);
+        Self { mode: Mode::Read, route: RouteRequest::Auto, pinned: None, staging: None, threads: None, deadline }
+    }
+}
+
+impl FileOptions {
+    /// Reading, by whichever route suits each range.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What the file is opened for.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// A named route is used, or the call fails with the reason.
+    pub fn route(self, route: RouteRequest) -> Self {
+        Self { route, ..self }
+    }
+
+    /// The most bytes of the page cache to keep pinned; by default [`default_pinned_budget`](crate::default_pinned_budget).
+    pub fn pinned(self, bytes: u64) -> Self {
+        Self { pinned: Some(bytes), ..self }
+    }
+
+    /// Gives the file staging of its own, of at most `bytes` (and at least 2 MiB), in place of the process's. Blocking
+    /// and stream-ordered calls each have that much.
+    pub fn staging(self, bytes: u64) -> Self {
+        Self { staging: Some(bytes), ..self }
+    }
+
+    /// The most threads that one call uses; by default one for each core, up to 16.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// How long a stream-ordered call may hold its stream without moving a byte; by default a minute.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Opens `path`.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        File::with(path.as_ref(), self).map_err(|error| error.on(path.as_ref()))
+    }
+}

@@ -1,0 +1,160 @@
+//! Which route each byte takes.
+
+use std::ops::Range;
+
+use gpusluice_pagecache::{Share, page_bytes};
+use gpusluice_provenance::Basis;
+
+use super::open::Open;
+use super::request::{Piece, bytes_of, hull_of};
+use super::staging::SLOT_BYTES;
+use crate::RouteRequest;
+
+/// Below this, registering costs more than the copy that it saves.
+const WORTH_PINNING: u64 = 4 << 20;
+/// Below this, a write is better left to the page cache, which can join it to its neighbours.
+pub(super) const LARGE_WRITE: u64 = 256 << 10;
+/// One question about residency costs as much as counting this many bytes' pages.
+const QUESTION_BYTES: u64 = 256 << 10;
+
+/// Each route's pieces.
+#[derive(Debug, Default)]
+pub(super) struct Plan {
+    /// None crosses a chunk, and those of one chunk are together.
+    pub(super) mapped: Vec<Piece>,
+    pub(super) buffered: Vec<Piece>,
+    pub(super) direct: Vec<Piece>,
+    /// How much of `mapped` and `buffered` the page cache holds.
+    pub(super) cached: Cached,
+    /// The same for `direct`, should it have to fall back.
+    pub(super) direct_cached: Cached,
+}
+
+/// A count of resident bytes, and how it is known.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Cached {
+    bytes: f64,
+    estimated: bool,
+    unknown: bool,
+}
+
+const ALL: Option<Share> = Some(Share { resident: 1.0, estimated: false });
+
+impl Cached {
+    fn count(&mut self, bytes: u64, share: Option<Share>) {
+        self.add(share.map_or(Self { unknown: true, ..Self::default() }, |Share { resident, estimated }| Self {
+            bytes: bytes as f64 * resident,
+            estimated,
+            unknown: false,
+        }));
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.estimated |= other.estimated;
+        self.unknown |= other.unknown;
+    }
+
+    pub(super) fn share_of(self, total: u64) -> Option<(f64, Basis)> {
+        let basis = if self.estimated { Basis::Estimated } else { Basis::Measured };
+        (!self.unknown && total > 0).then(|| ((self.bytes / total as f64).min(1.0), basis))
+    }
+}
+
+/// What the `mapped` route can offer one read.
+pub(super) struct Pinning<'a> {
+    pub(super) file_len: u64,
+    /// Whether `auto` may pin more.
+    pub(super) may_pin: bool,
+    /// Whether the chunk with this number is pinned already.
+    pub(super) is_pinned: &'a dyn Fn(u64) -> bool,
+}
+
+impl Plan {
+    /// `pieces` lie inside the file, in its order.
+    pub(super) fn read(open: &Open, pieces: &[Piece], pinning: &Pinning) -> Self {
+        let (mut plan, route) = (Self::default(), open.options.route);
+        if route == RouteRequest::Odirect {
+            plan.direct = pieces.to_vec();
+            return plan;
+        }
+        let chunk = open.chunks.chunk_bytes();
+        let mut parts: Vec<Piece> = pieces.iter().flat_map(|piece| piece.cut(chunk)).collect();
+        parts.sort_unstable_by_key(|piece| piece.file);
+        // What is pinned goes first, or a read that is over budget would unpin it just before it was needed.
+        let mut to_pin = Vec::new();
+        for group in parts.chunk_by(|a, b| a.file / chunk == b.file / chunk) {
+            let (number, bytes) = (group[0].file / chunk, bytes_of(group));
+            if route != RouteRequest::Buffered && (pinning.is_pinned)(number) {
+                plan.mapped.extend(group);
+                plan.cached.count(bytes, ALL);
+                continue;
+            }
+            let span = open.chunks.span(number, pinning.file_len);
+            let is_large = bytes >= WORTH_PINNING.min(chunk) && bytes >= (span.end - span.start) / 2;
+            let whole = (route == RouteRequest::Auto && pinning.may_pin && is_large).then(|| open.share(span));
+            if let Some(share) = whole.flatten().filter(|share| share.resident >= 0.99) {
+                to_pin.extend(group);
+                plan.cached.count(bytes, Some(share));
+                continue;
+            }
+            by_residency(open, group, |pieces, share| {
+                let (list, cached) = match route {
+                    RouteRequest::Mapped => (&mut to_pin, &mut plan.cached),
+                    RouteRequest::Auto if share.is_some_and(|share| share.resident < 0.5) => {
+                        (&mut plan.direct, &mut plan.direct_cached)
+                    }
+                    _ => (&mut plan.buffered, &mut plan.cached),
+                };
+                list.extend(pieces);
+                cached.count(bytes_of(pieces), share);
+            });
+        }
+        plan.mapped.append(&mut to_pin);
+        plan
+    }
+
+    /// `pieces` do not overlap, and are in file order. What goes to `direct` comes in runs of whole `unit`s.
+    pub(super) fn write(open: &Open, pieces: &[Piece], unit: u64) -> Self {
+        let least = match open.options.route {
+            RouteRequest::Odirect => unit,
+            RouteRequest::Auto if !open.is_in_memory => LARGE_WRITE,
+            _ => u64::MAX,
+        };
+        let mut plan = Self::default();
+        for run in runs(pieces) {
+            let hull = hull_of(run);
+            let middle = hull.start.next_multiple_of(unit)..hull.end / unit * unit;
+            if middle.end.saturating_sub(middle.start) < least {
+                plan.buffered.extend(run);
+                continue;
+            }
+            let part = |span: Range<u64>| run.iter().filter_map(move |piece| piece.within(span.clone()));
+            plan.buffered.extend(part(hull.start..middle.start).chain(part(middle.end..hull.end)));
+            plan.direct.extend(part(middle));
+        }
+        plan.cached.count(bytes_of(&plan.buffered), ALL);
+        plan.direct_cached.count(bytes_of(&plan.direct), ALL);
+        plan
+    }
+}
+
+/// Pieces that follow one another in the file. One shorter than a page stands alone, which bounds the pieces in a task.
+pub(super) fn runs(pieces: &[Piece]) -> impl Iterator<Item = &[Piece]> {
+    pieces.chunk_by(|a, b| a.end() == b.file && a.len.min(b.len) >= page_bytes())
+}
+
+/// Hands `group` to `take` in parts that are each as evenly resident as is cheap to find out.
+fn by_residency(open: &Open, group: &[Piece], mut take: impl FnMut(&[Piece], Option<Share>)) {
+    let (hull, is_exact) = (hull_of(group), open.residency.is_exact());
+    let is_sparse = hull.end - hull.start > bytes_of(group) + group.len() as u64 * QUESTION_BYTES;
+    if !(is_exact && is_sparse) {
+        let share = open.share(hull);
+        if !is_exact || share.is_none_or(|share| share.resident == 0.0 || share.resident == 1.0) {
+            return take(group, share);
+        }
+    }
+    for part in group.iter().flat_map(|piece| piece.cut(SLOT_BYTES)) {
+        take(&[part], open.share(part.file..part.end()));
+    }
+}

@@ -1,0 +1,123 @@
+//! One call's ranges, checked against its buffer.
+
+use std::ops::Range;
+
+use crate::{Buffer, Error, ErrorKind, Place, Result};
+
+/// One range of a list. All three are in bytes, at any alignment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ByteRange {
+    /// Where it starts in the file.
+    pub file_offset: u64,
+    /// Where it starts in the buffer.
+    pub buffer_offset: u64,
+    /// Its length.
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
+
+impl Direction {
+    pub(super) fn failed(self, bytes: Range<u64>, error: impl Into<std::io::Error>) -> Error {
+        Error::io(format!("{} bytes {bytes:?}", if self == Self::Read { "read" } else { "write" }), error)
+    }
+}
+
+/// Bytes that are contiguous both in the file and in memory. Never empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Piece {
+    pub(super) file: u64,
+    /// An address, not an offset.
+    pub(super) memory: u64,
+    pub(super) len: u64,
+}
+
+impl Piece {
+    pub(super) fn end(self) -> u64 {
+        self.file + self.len
+    }
+
+    /// The part that lies in `span` of the file.
+    pub(super) fn within(self, span: Range<u64>) -> Option<Self> {
+        let (file, end) = (self.file.max(span.start), self.end().min(span.end));
+        (file < end).then(|| Self { file, memory: self.memory + (file - self.file), len: end - file })
+    }
+
+    /// Its parts between multiples of `window`, a power of two, in the file.
+    pub(super) fn cut(self, window: u64) -> impl Iterator<Item = Self> {
+        let from = move |start: u64| self.within(start..(start | (window - 1)) + 1);
+        std::iter::successors(from(self.file), move |part| from(part.end()))
+    }
+}
+
+pub(super) fn bytes_of(pieces: &[Piece]) -> u64 {
+    pieces.iter().map(|piece| piece.len).sum()
+}
+
+/// The smallest span of the file that holds `pieces`, which are in file order.
+pub(super) fn hull_of(pieces: &[Piece]) -> Range<u64> {
+    pieces.first().map_or(0, |piece| piece.file)..pieces.iter().map(|piece| piece.end()).max().unwrap_or(0)
+}
+
+/// Ranges that lie inside their buffer, and of which no two write the same byte.
+#[derive(Debug)]
+pub(super) struct Request {
+    pub(super) direction: Direction,
+    pub(super) place: Place,
+    /// In file order.
+    pub(super) pieces: Vec<Piece>,
+    /// How many ranges the caller gave.
+    pub(super) ranges: u64,
+    pub(super) hull: Range<u64>,
+}
+
+impl Request {
+    pub(super) fn new(direction: Direction, buffer: &Buffer, ranges: &[ByteRange]) -> Result<Self> {
+        if direction == Direction::Read {
+            buffer.require_writable()?;
+        }
+        let mut pieces: Vec<Piece> = Vec::with_capacity(ranges.len());
+        for (index, &ByteRange { file_offset, buffer_offset, len }) in ranges.iter().enumerate() {
+            let misfit = |offset, place| Error::invalid(format!("range {index}, {len} bytes at {offset}, {place}"));
+            if buffer_offset.checked_add(len).is_none_or(|end| end > buffer.len() as u64) {
+                return Err(misfit(buffer_offset, format!("does not fit in the buffer of {} bytes", buffer.len())));
+            }
+            if file_offset.checked_add(len).is_none_or(|end| end > i64::MAX as u64) {
+                return Err(misfit(file_offset, "lies beyond the largest possible file".into()));
+            }
+            let memory = buffer.address() + buffer_offset;
+            match pieces.last_mut() {
+                _ if len == 0 => {}
+                Some(last) if (last.end(), last.memory + last.len) == (file_offset, memory) => last.len += len,
+                _ => pieces.push(Piece { file: file_offset, memory, len }),
+            }
+        }
+        match direction {
+            Direction::Read => refuse_overlap(&mut pieces, "buffer", |piece| piece.memory - buffer.address())?,
+            Direction::Write => refuse_overlap(&mut pieces, "file", |piece| piece.file)?,
+        }
+        pieces.sort_unstable_by_key(|piece| piece.file);
+        Ok(Self { direction, place: buffer.place(), hull: hull_of(&pieces), pieces, ranges: ranges.len() as u64 })
+    }
+
+    pub(super) fn require_inside(&self, len: u64) -> Result<()> {
+        if self.hull.end <= len {
+            return Ok(());
+        }
+        let outside = self.pieces.iter().find(|piece| piece.end() > len);
+        Err(ErrorKind::PastEnd { range: outside.map_or(self.hull.clone(), |piece| piece.file..piece.end()), len }.into())
+    }
+}
+
+/// Ranges are moved in any order, so two that wrote one byte would give either's.
+fn refuse_overlap(pieces: &mut [Piece], side: &str, start: impl Fn(&Piece) -> u64) -> Result<()> {
+    pieces.sort_unstable_by_key(&start);
+    match pieces.windows(2).find(|pair| start(&pair[0]) + pair[0].len > start(&pair[1])) {
+        Some(pair) => Err(Error::invalid(format!("two ranges both write byte {} of the {side}", start(&pair[1])))),
+        None => Ok(()),
+    }
+}

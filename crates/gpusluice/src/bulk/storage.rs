@@ -1,0 +1,71 @@
+//! The storage stages that finish on the lane's own thread: plain system calls, and pinned chunks.
+
+use gpusluice_device::Device;
+use gpusluice_pagecache::{read_at_least, write_all_at};
+
+use super::chunks::Chunk;
+use super::lane::{Seat, Stage};
+use super::request::{Direction, Piece};
+use super::staging::Slot;
+use super::work::Extent;
+use crate::Result;
+use crate::pinning::Refusal;
+
+/// `pread` or `pwrite`, on a buffered or a direct descriptor.
+#[derive(Clone, Copy)]
+pub(super) struct Calls<'a> {
+    pub(super) file: &'a std::fs::File,
+    pub(super) direction: Direction,
+}
+
+impl Calls<'_> {
+    /// # Safety
+    /// `memory` is valid for `len` bytes, for writes too in a read.
+    unsafe fn call(self, memory: *mut u8, len: u64, needed: u64, offset: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            match self.direction {
+                Direction::Read => read_at_least(self.file, memory, len as usize, needed as usize, offset),
+                Direction::Write => write_all_at(self.file, memory, len as usize, offset),
+            }
+        };
+        result.map_err(|error| self.direction.failed(offset..offset + needed, error))
+    }
+
+    /// # Safety
+    /// The piece is of a request whose buffer is host memory.
+    pub(super) unsafe fn in_place(self, piece: Piece) -> Result<()> {
+        // SAFETY: a request's pieces lie inside its buffer, which is writable for a read.
+        unsafe { self.call(piece.memory as _, piece.len, piece.len, piece.file) }
+    }
+
+    pub(super) fn extent(self, slot: &Slot, extent: &Extent) -> Result<()> {
+        // SAFETY: a task's extents lie inside its slot.
+        unsafe { self.call(slot.payload().add(extent.staged as usize), extent.len, extent.needed, extent.file) }
+    }
+}
+
+impl<'a> Stage<'a> for Calls<'_> {
+    fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
+        seat.task.extents.iter().try_for_each(|extent| self.extent(seat.slot, extent)).map(|()| None)
+    }
+}
+
+/// Gives each task the pinned chunk that starts where its extent does.
+pub(super) struct FromChunks<F> {
+    pub(super) device: Device,
+    pub(super) chunk_at: F,
+}
+
+impl<'a, F: FnMut(u64) -> std::result::Result<Chunk, Refusal>> Stage<'a> for FromChunks<F> {
+    fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
+        let chunk = match (self.chunk_at)(seat.task.extents[0].file) {
+            Ok(chunk) => seat.chunk.insert(chunk),
+            Err(refusal) => return Ok(Some(refusal)),
+        };
+        if self.device == Device::Cpu {
+            chunk.mapping().arm();
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,288 @@
+//! Runs one request: plans it, gives each route its lanes, falls back where one does not hold, and writes the receipt.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use gpusluice_device::{Backoff, Device};
+use gpusluice_pagecache::{Direct, page_bytes, reopen};
+use gpusluice_provenance::{Control, Leg, Operation, reason};
+use parking_lot::Mutex;
+
+use super::board::{MAILBOX_DEPTH, MOST_LANES, Presence};
+use super::chunks::{CHUNKS_IN_FLIGHT, Chunk};
+use super::dispatch::Gate;
+use super::lane::{Crew, Stage, Tally};
+use super::mover::{Copies, Feeder};
+use super::open::Open;
+use super::plan::{Pinning, Plan};
+use super::request::{Direction, Piece, Request};
+use super::space::with_room;
+use super::staging::{CALL_SLOTS, Slot, Use};
+use super::storage::{Calls, FromChunks};
+use super::uring::Uring;
+use super::work::Work;
+use crate::account::{Stopwatch, latency_of};
+use crate::inode::Version;
+use crate::pinning::Refusal;
+use crate::{Place, Receipt, Result, Route, RouteRequest};
+
+/// Chunks that a job pinned when it was queued, by number, and the version that they show.
+pub(super) type Held = (Version, HashMap<u64, Chunk>);
+
+/// One request on one file.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer<'a> {
+    pub(super) open: &'a Open,
+    pub(super) request: &'a Request,
+    /// Present in a job, whose threads make no CUDA call.
+    pub(super) gate: Option<&'a Gate>,
+    pub(super) held: Option<&'a Held>,
+}
+
+/// A receipt in the making.
+struct Ledger {
+    receipt: Receipt,
+    latencies: Vec<Duration>,
+    cpu: Duration,
+    fetched: u64,
+}
+
+impl Ledger {
+    fn enter(&mut self, route: Route, work: &Work, mut tally: Tally) {
+        let tasks = tally.latencies.len() as u64;
+        self.receipt.add_leg(Leg::counted(route, Control::Host, tally.bytes, tasks));
+        self.receipt.decomposition.tasks += tasks;
+        self.receipt.decomposition.task_bytes = self.receipt.decomposition.task_bytes.max(work.task_bytes.min(tally.bytes));
+        self.fetched += if route == Route::Odirect { tally.fetched } else { tally.bytes };
+        self.latencies.append(&mut tally.latencies);
+        self.cpu += tally.cpu;
+    }
+
+    /// Records a fall back to `buffered`, which only `auto` may make.
+    fn fall_back(&mut self, from: Route, refusal: Refusal) -> Result<()> {
+        if self.receipt.requested != RouteRequest::Auto {
+            return Err(refusal.into_error(self.receipt.requested));
+        }
+        self.receipt.add_fallback(refusal.into_fallback(from, Route::Buffered));
+        Ok(())
+    }
+}
+
+impl Transfer<'_> {
+    pub(super) fn run(self) -> Result<Receipt> {
+        let (open, request, watch) = (self.open, self.request, Stopwatch::start());
+        let operation = if request.direction == Direction::Read { Operation::Read } else { Operation::Write };
+        let receipt = Receipt::new(operation, open.options.route, open.provenance(request.place.device()));
+        let mut ledger = Ledger { receipt, latencies: Vec::new(), cpu: Duration::ZERO, fetched: 0 };
+        let version = open.version()?;
+        match request.direction {
+            Direction::Read => self.read(version, &mut ledger)?,
+            Direction::Write => with_room(open, request, version.stamp.len, || {
+                open.chunks.clear();
+                let unit = open.direct().map_or(0, Direct::block).max(page_bytes());
+                self.carry_out(Plan::write(open, &request.pieces, unit), version, &mut ledger)
+            })?,
+        }
+        let Ledger { mut receipt, mut latencies, cpu, fetched } = ledger;
+        receipt.decomposition.requests = request.ranges;
+        receipt.latency = latency_of(&mut latencies);
+        receipt.set_fetched(fetched);
+        watch.stop(cpu, &mut receipt);
+        Ok(receipt)
+    }
+
+    fn read(self, version: Version, ledger: &mut Ledger) -> Result<()> {
+        let (open, request) = (self.open, self.request);
+        request.require_inside(version.stamp.len)?;
+        if self.held.is_some_and(|(pinned_at, _)| *pinned_at != version) {
+            let detail = "the file changed between the call and its turn on the stream; use auto";
+            return Err(Refusal::new(reason::FILE_CHANGED, detail).into_error(RouteRequest::Mapped));
+        }
+        let pinning = Pinning {
+            file_len: version.stamp.len,
+            // Into host memory a mapping saves no copy, and tmpfs registers more slowly than it is copied.
+            may_pin: self.gate.is_none() && request.place != Place::Host && !open.is_in_memory,
+            is_pinned: &|number| open.chunks.find(request.place.device(), number, version).is_some(),
+        };
+        let plan = Plan::read(open, &request.pieces, &pinning);
+        let is_mapped = !plan.mapped.is_empty();
+        let result = self.carry_out(plan, version, ledger);
+        // A file that shrinks meanwhile shows as one of many errors, or through a mapping as none.
+        if is_mapped || result.is_err() {
+            request.require_inside(open.version()?.stamp.len)?;
+        }
+        if result.is_err() {
+            open.chunks.clear();
+        }
+        result
+    }
+
+    fn carry_out(self, mut plan: Plan, version: Version, ledger: &mut Ledger) -> Result<()> {
+        if !plan.mapped.is_empty()
+            && let Some((refusal, pieces)) = self.mapped(plan.mapped, version, ledger)?
+        {
+            ledger.fall_back(Route::Mapped, refusal)?;
+            plan.buffered.extend(pieces);
+        }
+        if !plan.direct.is_empty()
+            && let Some(refusal) = self.direct(&plan.direct, ledger)?
+        {
+            ledger.fall_back(Route::Odirect, refusal)?;
+            plan.buffered.extend(plan.direct);
+            plan.cached.add(plan.direct_cached);
+        }
+        if !plan.buffered.is_empty() {
+            self.buffered(&plan.buffered, ledger)?;
+        }
+        (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) = plan.cached.share_of(ledger.receipt.bytes).unzip();
+        Ok(())
+    }
+
+    /// Returns the pieces whose chunks could not be had.
+    fn mapped(self, pieces: Vec<Piece>, version: Version, ledger: &mut Ledger) -> Result<Option<(Refusal, Vec<Piece>)>> {
+        let (chunks, device) = (&self.open.chunks, self.request.place.device());
+        let work = Work::mapped(pieces, chunks.chunk_bytes());
+        let refused: Mutex<Option<Refusal>> = Mutex::default();
+        let chunk_at = |offset: u64| {
+            let number = offset / chunks.chunk_bytes();
+            let found = match self.held {
+                Some((_, held)) => held.get(&number).cloned(),
+                None => chunks.find(device, number, version),
+            };
+            match (found, refused.lock().clone()) {
+                (Some(chunk), _) => return Ok(chunk),
+                (None, Some(refusal)) => return Err(refusal),
+                _ if self.gate.is_some() => return Err(Refusal::new(reason::PINNED_BUDGET, "its pages were unpinned")),
+                _ => {}
+            }
+            chunks.pin(&self.open.file, (device, number), version, true).inspect_err(|why| *refused.lock() = Some(why.clone()))
+        };
+        // One block cannot fill the link, and one thread cannot fill the memory bus.
+        let (lanes, slots) = match (self.feeding(), device) {
+            (Some(_), _) => (MOST_LANES, CALL_SLOTS),
+            (None, Device::Cpu) => (self.open.threads().min(CHUNKS_IN_FLIGHT), CHUNKS_IN_FLIGHT),
+            (None, _) => (super::knob("SL_MAPLANES", 1), super::knob("SL_MAPSLOTS", CHUNKS_IN_FLIGHT)),
+        };
+        let crew = self.crew(&work);
+        let mut tally = self.staged(&crew, lanes, slots.min(work.tasks()), |slots, mover| {
+            crew.staged(slots, &mut FromChunks { device, chunk_at }, mover)
+        })?;
+        let refused = tally.refused.take();
+        ledger.enter(Route::Mapped, &work, tally);
+        Ok(refused)
+    }
+
+    /// Returns the reason if direct I/O is refused. The pieces are then all still to do.
+    fn direct(self, pieces: &[Piece], ledger: &mut Ledger) -> Result<Option<Refusal>> {
+        let direct = match self.open.direct() {
+            Ok(direct) => direct,
+            Err(refusal) => return Ok(Some(refusal)),
+        };
+        let calls = Calls { file: direct.file(), direction: self.request.direction };
+        let work = Work::staged(pieces, direct.block(), MAILBOX_DEPTH);
+        let mut first_ring = None;
+        if work.extents() > 1 {
+            match Uring::ring() {
+                Ok(ring) => first_ring = Some(ring),
+                Err(error) => {
+                    let detail = format!("{error}; threads make the direct calls instead");
+                    let refusal = Refusal::new(reason::IO_URING_UNAVAILABLE, detail);
+                    ledger.receipt.add_fallback(refusal.into_fallback(Route::Odirect, Route::Odirect));
+                }
+            }
+        }
+        let (has_ring, first_ring) = (first_ring.is_some(), Mutex::new(first_ring));
+        // One thread keeps a drive busy with large requests, unless it has to copy them too.
+        let is_light = work.extents() <= 4 * work.tasks() && self.request.place.device() != Device::Cpu;
+        let (lanes, slots) = match (has_ring, is_light) {
+            (true, true) if self.feeding().is_none() => (1, super::knob("SL_DEPTH", MAILBOX_DEPTH)),
+            (true, _) => (self.open.threads().min(4), MAILBOX_DEPTH),
+            (false, _) => (self.open.options.threads.unwrap_or(MOST_LANES).min(MOST_LANES), CALL_SLOTS),
+        };
+        let crew = self.crew(&work);
+        let result = self.staged(&crew, lanes, slots.min(work.tasks()), |slots, mover| {
+            let ring = first_ring.lock().take();
+            match ring.or_else(|| has_ring.then(Uring::ring)?.ok()) {
+                Some(ring) => crew.staged(slots, &mut Uring::new(ring, calls), mover),
+                None => crew.staged(slots, &mut { calls }, mover),
+            }
+        });
+        match result {
+            // Some file systems accept the flag, and refuse the calls.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => {
+                Ok(Some(Refusal::new(reason::ODIRECT_UNSUPPORTED, error)))
+            }
+            result => result.map(|tally| ledger.enter(Route::Odirect, &work, tally)).map(|()| None),
+        }
+    }
+
+    fn buffered(self, pieces: &[Piece], ledger: &mut Ledger) -> Result<()> {
+        let (open, direction) = (self.open, self.request.direction);
+        let work = Work::staged(pieces, 1, CALL_SLOTS);
+        let lanes = match direction {
+            _ if work.tasks() == 1 => 1,
+            Direction::Read => open.threads(),
+            // Buffered writes take turns at the inode's lock.
+            Direction::Write => open.threads().min(4),
+        };
+        let lanes = lanes.min(work.tasks());
+        let own_descriptor = || {
+            let is_busy = lanes > 1 && work.extents() > 4 * work.tasks();
+            is_busy.then(|| reopen(&open.file, direction == Direction::Write, 0).ok()).flatten()
+        };
+        let crew = self.crew(&work);
+        let tally = if self.request.place == Place::Host {
+            crew.run(lanes, |_| {
+                let own = own_descriptor();
+                let calls = Calls { file: own.as_ref().unwrap_or(&open.file), direction };
+                // SAFETY: the buffer is host memory.
+                crew.in_place(|piece| unsafe { calls.in_place(piece) })
+            })
+        } else {
+            self.staged(&crew, lanes, (2 * lanes).min(work.tasks()), |slots, mover| {
+                let own = own_descriptor();
+                crew.staged(slots, &mut Calls { file: own.as_ref().unwrap_or(&open.file), direction }, mover)
+            })
+        };
+        ledger.enter(Route::Buffered, &work, tally?);
+        Ok(())
+    }
+}
+
+impl<'a> Transfer<'a> {
+    fn crew<'w>(self, work: &'w Work) -> Crew<'w>
+    where
+        'a: 'w,
+    {
+        Crew::new(work, self.request.direction, &self.open.progress, self.gate)
+    }
+
+    /// The gate, where its kernel does the moving. For host memory the kernel only holds the stream.
+    fn feeding(self) -> Option<&'a Gate> {
+        self.gate.filter(|_| self.request.place != Place::Host)
+    }
+
+    /// Shares up to `slots` slots among up to `lanes` lanes, and runs `lane` with each one's slots and mover.
+    fn staged(
+        self,
+        crew: &Crew,
+        lanes: usize,
+        slots: usize,
+        lane: impl for<'s> Fn(&'s [Slot], &mut dyn Stage<'s>) -> Result<Tally> + Sync,
+    ) -> Result<Tally> {
+        let (direction, feeding) = (self.request.direction, self.feeding());
+        let lanes = lanes.min(feeding.map_or(MOST_LANES, |gate| gate.board.mailboxes().len()));
+        let used_for = if feeding.is_some() { Use::Fed } else { Use::Copied };
+        let pool = self.open.staging().pool(self.request.place.device(), used_for);
+        let lease = pool.lease(slots.min(lanes * MAILBOX_DEPTH), || self.gate.map_or(Ok(()), Gate::keep_open))?;
+        let (lanes, slots) = (lanes.min(lease.slots.len()), &lease.slots);
+        crew.run(lanes, |number| {
+            let slots = &slots[slots.len() * number / lanes..slots.len() * (number + 1) / lanes];
+            let Some(gate) = feeding else { return lane(slots, &mut Copies(direction)) };
+            let mailbox = &gate.board.mailboxes()[number];
+            // On a full GPU this lane's block may come late, or only after the others have done all the work.
+            Backoff::until(|| Ok::<_, crate::Error>(mailbox.presence() != Presence::Absent || !crew.has_tasks()))?;
+            lane(slots, &mut Feeder { direction, gate, mailbox })
+        })
+    }
+}
