@@ -35,7 +35,8 @@ impl Stopwatch {
 /// The median and the 99th percentile, by nearest rank.
 pub(crate) fn latency_of(times: &mut [Duration]) -> Latency {
     times.sort_unstable();
-    let at = |percent: usize| times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map(Duration::as_secs_f64);
+    let at =
+        |percent: usize| times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map(Duration::as_secs_f64);
     Latency { p50_seconds: at(50), p99_seconds: at(99) }
 }
 
@@ -56,7 +57,6 @@ pub fn gpu_facts(info: &gpusluice_device::Info) -> DeviceFacts {
         memory_bytes: Some(info.memory_bytes),
         compute_capability: Some(format!("{major}.{minor}")),
         cuda_driver_version: Some(info.cuda_version.clone()),
-        ..DeviceFacts::default()
     }
 }
 

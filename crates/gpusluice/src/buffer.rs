@@ -39,7 +39,7 @@ pub struct Buffer<'a> {
     place: Place,
     writable: bool,
     after: Option<Stream>,
-    owner: Option<Arc<dyn Any + Send + Sync>>,
+    _owner: Option<Box<dyn Any + Send + Sync>>,
     borrowed: PhantomData<&'a mut [u8]>,
 }
 
@@ -50,14 +50,14 @@ impl<'a> Buffer<'a> {
     /// The range is valid in `place`, for writes too if `writable`, during `'a` or while the owner given to
     /// [`Buffer::keeping`] lives.
     pub unsafe fn from_raw(address: u64, len: usize, place: Place, writable: bool) -> Self {
-        Self { address, len, place, writable, after: None, owner: None, borrowed: PhantomData }
+        Self { address, len, place, writable, after: None, _owner: None, borrowed: PhantomData }
     }
 
     /// Keeps `owner` alive for as long as the memory is in use. A worker thread may be the one to drop it, so its
     /// drop must make no CUDA call.
     #[must_use]
     pub fn keeping(self, owner: impl Any + Send + Sync) -> Self {
-        Self { owner: Some(Arc::new(owner)), ..self }
+        Self { _owner: Some(Box::new(owner)), ..self }
     }
 
     /// Names the stream whose earlier work may still use this memory. A blocking call waits for that work first.
@@ -97,6 +97,11 @@ impl<'a> Buffer<'a> {
 
     pub(crate) fn require_writable(&self) -> Result<()> {
         if self.writable { Ok(()) } else { Err(Error::invalid("the destination is read-only")) }
+    }
+
+    /// For a worker thread to keep: dropping a stream is a CUDA call.
+    pub(crate) fn without_stream(self) -> Self {
+        Self { after: None, ..self }
     }
 
     /// The stream whose earlier work comes before a blocking call.

@@ -1,21 +1,29 @@
 //! Moves data between storage and GPU memory, and proves which way it went.
-#![allow(dead_code, unused_imports, unused_macros)]
 
+mod account;
 mod array;
 mod budget;
 mod buffer;
+mod bulk;
 mod error;
+mod inode;
 mod kernels;
 mod mode;
+mod pinning;
 mod save;
 mod size;
+mod table;
 
+pub use account::{facts_of, gpu_facts};
 pub use array::{Dtype, IdList, Layout, LayoutHint};
+pub use array::{Dtype, Layout, LayoutHint};
 pub use budget::{default_pinned_budget, pinned_bytes};
 pub use buffer::{Buffer, Place};
+pub use bulk::{ByteRange, File, FileOptions, Job, finish_jobs};
 pub use error::{Error, ErrorKind, Result};
 pub use gpusluice_device::{self as device, Device, DeviceChoice, Memory, Stream};
 pub use gpusluice_provenance::{self as provenance, Receipt, Route, RouteRequest};
 pub use mode::Mode;
 pub use save::Save;
 pub use size::{format_size, parse_size};
+pub use table::{IdType, Ids, Table, TableOptions};

@@ -22,7 +22,8 @@ impl Refusal {
     }
 
     pub(crate) fn over(budget: &Budget, bytes: u64) -> Self {
-        let detail = format!("{bytes} more bytes do not fit in the pinned budget of {}; raise `pinned`", budget.limit());
+        let detail =
+            format!("{bytes} more bytes do not fit in the pinned budget of {}; raise `pinned`", budget.limit());
         Self::new(reason::PINNED_BUDGET, detail)
     }
 
@@ -46,7 +47,12 @@ pub(crate) struct PinnedPages {
 
 impl PinnedPages {
     /// Pins `range`, which starts on a page boundary, reading whatever of it is not resident.
-    pub(crate) fn new(file: &std::fs::File, range: Range<u64>, device: Device, charge: Charge) -> Result<Self, Refusal> {
+    pub(crate) fn new(
+        file: &std::fs::File,
+        range: Range<u64>,
+        device: Device,
+        charge: Charge,
+    ) -> Result<Self, Refusal> {
         let unmappable = |error| Refusal::new(reason::MAPPING_REFUSED, error);
         let mapping = Mapping::new(file, range).map_err(unmappable)?;
         mapping.populate(0..mapping.bytes()).map_err(unmappable)?;

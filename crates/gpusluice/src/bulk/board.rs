@@ -59,7 +59,8 @@ pub(super) enum Presence {
 
 impl Mailbox {
     pub(super) fn presence(&self) -> Presence {
-        [Presence::Absent, Presence::Arrived, Presence::Left, Presence::GaveUp][self.answers.0[0].load(Acquire) as usize % 4]
+        [Presence::Absent, Presence::Arrived, Presence::Left, Presence::GaveUp]
+            [self.answers.0[0].load(Acquire) as usize % 4]
     }
 
     /// Hands the block a list, and returns the count of finished lists at which it is done.

@@ -82,7 +82,9 @@ impl Queued {
     fn run(self) {
         let Self { path, open, request, buffer, held, gate } = self;
         let transfer = Transfer { open: &open, request: &request, gate: Some(&gate), held: held.as_ref() };
-        let result = gate.keep_open().and_then(|()| catch_unwind(AssertUnwindSafe(|| transfer.run())).unwrap_or_else(|_| Err(panicked())));
+        let result = gate
+            .keep_open()
+            .and_then(|()| catch_unwind(AssertUnwindSafe(|| transfer.run())).unwrap_or_else(|_| Err(panicked())));
         // Host memory is filled without the kernel, which may have let later work go ahead too early.
         let result = result.and_then(|receipt| match request.place {
             Place::Host => gate.keep_open().map(|()| receipt),
@@ -120,12 +122,10 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
 }
 
 /// Takes a job whose kernel is about to be launched. It must come first, since a launch may wait for its kernel's end.
-pub(super) fn expect(job: Queued) -> std::result::Result<(), (Box<Queued>, Error)> {
+pub(super) fn expect(job: Queued) -> Result<()> {
     let mut state = DISPATCHER.get().state.lock();
-    if !state.is_watched
-        && let Err(error) = spawn(watch)
-    {
-        return Err((Box::new(job), Error::io("start a thread", error)));
+    if !state.is_watched {
+        spawn(watch).map_err(|error| Error::io("start a thread", error))?;
     }
     state.waiting.push(job);
     (state.is_watched, state.has_news, state.unfinished) = (true, true, state.unfinished + 1);

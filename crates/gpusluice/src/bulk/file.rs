@@ -59,7 +59,13 @@ impl File {
             let _ = device.preload(&FEED).and_then(|()| device.preload(&SCATTER));
         }
         let progress = open.progress.clone();
-        Ok(Self { path: path.into(), mode: options.mode, open: RwLock::new(Some(Arc::new(open))), jobs: Mutex::default(), progress })
+        Ok(Self {
+            path: path.into(),
+            mode: options.mode,
+            open: RwLock::new(Some(Arc::new(open))),
+            jobs: Mutex::default(),
+            progress,
+        })
     }
 
     /// Fills `buffer` from `offset`. A file that ends sooner is [`ErrorKind::PastEnd`], and the buffer is left alone.
@@ -72,7 +78,9 @@ impl File {
     pub fn read_up_to<'a>(&self, buffer: impl Into<Buffer<'a>>, offset: u64) -> Result<Receipt> {
         let buffer = buffer.into();
         // Queued writes may yet lengthen the file.
-        self.naming(|open| self.wait_for_turn(&self.request(open, Direction::Read, &buffer, &whole(&buffer, offset))?, &buffer))?;
+        self.naming(|open| {
+            self.wait_for_turn(&self.request(open, Direction::Read, &buffer, &whole(&buffer, offset))?, &buffer)
+        })?;
         let len = self.len()?.saturating_sub(offset).min(buffer.len() as u64);
         self.read_ranges(buffer, &[ByteRange { file_offset: offset, buffer_offset: 0, len }])
     }
@@ -100,7 +108,12 @@ impl File {
     }
 
     /// [`File::read_ranges`] in stream order.
-    pub fn read_ranges_async(&self, buffer: impl Into<Buffer<'static>>, ranges: &[ByteRange], stream: &Stream) -> Result<Job> {
+    pub fn read_ranges_async(
+        &self,
+        buffer: impl Into<Buffer<'static>>,
+        ranges: &[ByteRange],
+        stream: &Stream,
+    ) -> Result<Job> {
         self.ordered(Direction::Read, ranges, buffer.into(), stream)
     }
 
@@ -111,7 +124,12 @@ impl File {
     }
 
     /// [`File::write_ranges`] in stream order.
-    pub fn write_ranges_async(&self, buffer: impl Into<Buffer<'static>>, ranges: &[ByteRange], stream: &Stream) -> Result<Job> {
+    pub fn write_ranges_async(
+        &self,
+        buffer: impl Into<Buffer<'static>>,
+        ranges: &[ByteRange],
+        stream: &Stream,
+    ) -> Result<Job> {
         self.ordered(Direction::Write, ranges, buffer.into(), stream)
     }
 
@@ -179,7 +197,9 @@ impl File {
 
     fn request(&self, open: &Open, direction: Direction, buffer: &Buffer, ranges: &[ByteRange]) -> Result<Request> {
         match direction {
-            Direction::Write if !self.mode.is_writable() => Err(Error::invalid("it is open only for reading; use the mode \"r+\"")),
+            Direction::Write if !self.mode.is_writable() => {
+                Err(Error::invalid("it is open only for reading; use the mode \"r+\""))
+            }
             Direction::Write if open.options.route == RouteRequest::Mapped => Err(Open::mapped_cannot_write()),
             _ => Request::new(direction, buffer, ranges),
         }
@@ -206,7 +226,13 @@ impl File {
         Ok(())
     }
 
-    fn ordered(&self, direction: Direction, ranges: &[ByteRange], buffer: Buffer<'static>, stream: &Stream) -> Result<Job> {
+    fn ordered(
+        &self,
+        direction: Direction,
+        ranges: &[ByteRange],
+        buffer: Buffer<'static>,
+        stream: &Stream,
+    ) -> Result<Job> {
         self.naming(|open| {
             let request = self.request(open, direction, &buffer, ranges)?;
             let job = Job::queue(self.path.clone(), open.clone(), request, buffer, stream)?;

@@ -41,17 +41,27 @@ struct Ticket {
 }
 
 impl Job {
-    pub(super) fn queue(path: Arc<Path>, open: Arc<Open>, request: Request, buffer: Buffer<'static>, stream: &Stream) -> Result<Self> {
+    pub(super) fn queue(
+        path: Arc<Path>,
+        open: Arc<Open>,
+        request: Request,
+        buffer: Buffer<'static>,
+        stream: &Stream,
+    ) -> Result<Self> {
         let device = stream.device();
         if request.place != Place::Host && request.place.device() != device {
-            return Err(Error::invalid(format!("the buffer is on {} but the stream is on {device}", request.place.device())));
+            return Err(Error::invalid(format!(
+                "the buffer is on {} but the stream is on {device}",
+                request.place.device()
+            )));
         }
         refuse_capture(stream)?;
         let held = (open.options.route == RouteRequest::Mapped).then(|| pin_all(&open, &request)).transpose()?;
         let mut blocks = 1;
         if request.place != Place::Host {
             let bytes = bytes_of(&request.pieces);
-            let tasks = (bytes.div_ceil(task_bytes(bytes, CALL_SLOTS)) as usize).max(request.pieces.len().div_ceil(MOST_PIECES));
+            let tasks = (bytes.div_ceil(task_bytes(bytes, CALL_SLOTS)) as usize)
+                .max(request.pieces.len().div_ceil(MOST_PIECES));
             blocks = tasks.clamp(1, open.threads());
             open.staging().pool(device, Use::Fed).grow(tasks.clamp(1, CALL_SLOTS))?;
         }
@@ -63,9 +73,13 @@ impl Job {
             hull: request.hull.clone(),
             was_reported: AtomicBool::new(false),
         };
-        let gate = Gate { board: Board::take(device, blocks)?, deadline: open.options.deadline, outcome: ticket.outcome.clone() };
+        let gate = Gate {
+            board: Board::take(device, blocks)?,
+            deadline: open.options.deadline,
+            outcome: ticket.outcome.clone(),
+        };
         let launch = gate.board.launcher(gate.deadline);
-        expect(Queued { path, open, request, buffer, held, gate }).map_err(|(_, error)| error)?;
+        expect(Queued { path, open, request, buffer: buffer.without_stream(), held, gate })?;
         launch(stream).inspect_err(|error| _ = ticket.outcome.device_failure.set(error.clone()))?;
         if let Err(error) = stream.record(&ticket.after) {
             let _ = ticket.outcome.device_failure.set(error.into());

@@ -103,7 +103,8 @@ impl<'a> Crew<'a> {
             };
             let helpers: Vec<_> = (1..lanes).take_while(|_| self.has_tasks()).filter_map(spawn).collect();
             let first = lane(0);
-            let others: Vec<_> = helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| Err(panicked()))).collect();
+            let others: Vec<_> =
+                helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| Err(panicked()))).collect();
             others.into_iter().try_fold(first?, |mut sum, tally| {
                 sum.add(tally?);
                 Ok(sum)
@@ -144,7 +145,12 @@ impl<'a> Crew<'a> {
     }
 
     /// A lane with a task in flight for each of `slots`. A read goes from storage to the mover, a write the other way.
-    pub(super) fn staged(&self, slots: &'a [Slot], storage: &mut dyn Stage<'a>, mover: &mut dyn Stage<'a>) -> Result<Tally> {
+    pub(super) fn staged(
+        &self,
+        slots: &'a [Slot],
+        storage: &mut dyn Stage<'a>,
+        mover: &mut dyn for<'s> Stage<'s>,
+    ) -> Result<Tally> {
         let mut sides = [(storage as &mut dyn Stage<'a>, VecDeque::new()), (mover, VecDeque::new())];
         let result = self.pump(slots, &mut sides);
         if result.is_err() {

@@ -48,7 +48,8 @@ impl Open {
         if options.threads == Some(0) || options.deadline.is_zero() {
             return Err(Error::invalid("the threads and the deadline must be above zero"));
         }
-        let existed = options.mode != Mode::CreateNew && (options.mode != Mode::Create || path.is_symlink() || path.exists());
+        let existed =
+            options.mode != Mode::CreateNew && (options.mode != Mode::Create || path.is_symlink() || path.exists());
         let file = options.mode.open(path)?;
         let open = Self {
             options: options.clone(),

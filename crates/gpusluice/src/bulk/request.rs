@@ -109,7 +109,8 @@ impl Request {
             return Ok(());
         }
         let outside = self.pieces.iter().find(|piece| piece.end() > len);
-        Err(ErrorKind::PastEnd { range: outside.map_or(self.hull.clone(), |piece| piece.file..piece.end()), len }.into())
+        Err(ErrorKind::PastEnd { range: outside.map_or(self.hull.clone(), |piece| piece.file..piece.end()), len }
+            .into())
     }
 }
 

@@ -10,7 +10,12 @@ use super::request::{Direction, Request, hull_of};
 use crate::Result;
 
 /// Runs `write` on a file that is `old_len` long, after reserving its blocks. If it fails, what it appended is cut off.
-pub(super) fn with_room(open: &Open, request: &Request, old_len: u64, write: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(super) fn with_room(
+    open: &Open,
+    request: &Request,
+    old_len: u64,
+    write: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     // The kernel would answer this with SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| request.hull.end > limit) {
         return Err(Direction::Write.failed(request.hull.clone(), Errno::FBIG));
@@ -29,12 +34,13 @@ fn reserve(open: &Open, request: &Request, old_len: u64) -> Result<()> {
     // The length is set only once all blocks are had. It is set ahead because direct writes past the end of a file
     // run one at a time.
     let spans = large().map(|span| (span, FallocateFlags::KEEP_SIZE));
-    let longer = large().last().filter(|span| span.end > old_len).map(|span| (span.end - 1..span.end, FallocateFlags::empty()));
+    let longer =
+        large().last().filter(|span| span.end > old_len).map(|span| (span.end - 1..span.end, FallocateFlags::empty()));
     for (span, flags) in spans.chain(longer) {
-        match rustix::io::retry_on_intr(|| fallocate(&open.file, flags, span.start, span.end - span.start)) {
-            Err(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => return Err(Direction::Write.failed(span, errno)),
-            // Not every file system can reserve, and any other fault will meet the write itself.
-            _ => {}
+        let reserved = rustix::io::retry_on_intr(|| fallocate(&open.file, flags, span.start, span.end - span.start));
+        // Not every file system can reserve, and any other fault will meet the write itself.
+        if let Err(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) = reserved {
+            return Err(Direction::Write.failed(span, errno));
         }
     }
     Ok(())
@@ -45,7 +51,8 @@ fn reserve(open: &Open, request: &Request, old_len: u64) -> Result<()> {
 fn cut_back(open: &Open, request: &Request, old_len: u64) {
     let Some(_alone) = open.shared.length.try_write() else { return };
     let Ok(len) = open.file.metadata().map(|facts| facts.len()) else { return };
-    let ours = request.pieces.iter().fold(old_len, |end, piece| if piece.file <= end { end.max(piece.end()) } else { end });
+    let ours =
+        request.pieces.iter().fold(old_len, |end, piece| if piece.file <= end { end.max(piece.end()) } else { end });
     if request.hull.end > old_len && (old_len..=ours).contains(&len) {
         let _ = open.file.set_len(old_len);
     }

@@ -52,7 +52,8 @@ impl Ledger {
         let tasks = tally.latencies.len() as u64;
         self.receipt.add_leg(Leg::counted(route, Control::Host, tally.bytes, tasks));
         self.receipt.decomposition.tasks += tasks;
-        self.receipt.decomposition.task_bytes = self.receipt.decomposition.task_bytes.max(work.task_bytes.min(tally.bytes));
+        self.receipt.decomposition.task_bytes =
+            self.receipt.decomposition.task_bytes.max(work.task_bytes.min(tally.bytes));
         self.fetched += if route == Route::Odirect { tally.fetched } else { tally.bytes };
         self.latencies.append(&mut tally.latencies);
         self.cpu += tally.cpu;
@@ -134,12 +135,18 @@ impl Transfer<'_> {
         if !plan.buffered.is_empty() {
             self.buffered(&plan.buffered, ledger)?;
         }
-        (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) = plan.cached.share_of(ledger.receipt.bytes).unzip();
+        (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) =
+            plan.cached.share_of(ledger.receipt.bytes).unzip();
         Ok(())
     }
 
     /// Returns the pieces whose chunks could not be had.
-    fn mapped(self, pieces: Vec<Piece>, version: Version, ledger: &mut Ledger) -> Result<Option<(Refusal, Vec<Piece>)>> {
+    fn mapped(
+        self,
+        pieces: Vec<Piece>,
+        version: Version,
+        ledger: &mut Ledger,
+    ) -> Result<Option<(Refusal, Vec<Piece>)>> {
         let (chunks, device) = (&self.open.chunks, self.request.place.device());
         let work = Work::mapped(pieces, chunks.chunk_bytes());
         let refused: Mutex<Option<Refusal>> = Mutex::default();
@@ -155,7 +162,9 @@ impl Transfer<'_> {
                 _ if self.gate.is_some() => return Err(Refusal::new(reason::PINNED_BUDGET, "its pages were unpinned")),
                 _ => {}
             }
-            chunks.pin(&self.open.file, (device, number), version, true).inspect_err(|why| *refused.lock() = Some(why.clone()))
+            chunks
+                .pin(&self.open.file, (device, number), version, true)
+                .inspect_err(|why| *refused.lock() = Some(why.clone()))
         };
         // One block cannot fill the link, and one thread cannot fill the memory bus.
         let (lanes, slots) = match (self.feeding(), device) {
@@ -268,7 +277,7 @@ impl<'a> Transfer<'a> {
         crew: &Crew,
         lanes: usize,
         slots: usize,
-        lane: impl for<'s> Fn(&'s [Slot], &mut dyn Stage<'s>) -> Result<Tally> + Sync,
+        lane: impl Fn(&[Slot], &mut dyn for<'s> Stage<'s>) -> Result<Tally> + Sync,
     ) -> Result<Tally> {
         let (direction, feeding) = (self.request.direction, self.feeding());
         let lanes = lanes.min(feeding.map_or(MOST_LANES, |gate| gate.board.mailboxes().len()));

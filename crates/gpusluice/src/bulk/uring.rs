@@ -94,7 +94,11 @@ impl<'a> Uring<'a> {
 impl<'a> Stage<'a> for Uring<'a> {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
         self.seats[seat.index] = (seat.task.extents.len(), None);
-        self.backlog.extend(seat.task.extents.iter().map(|extent| Operation { seat: seat.index, slot: seat.slot, extent }));
+        self.backlog.extend(seat.task.extents.iter().map(|extent| Operation {
+            seat: seat.index,
+            slot: seat.slot,
+            extent,
+        }));
         self.turn(0);
         Ok(None)
     }

@@ -63,7 +63,13 @@ impl Work {
                 last.pieces.end += 1;
             } else {
                 let needed = piece.end() - file;
-                extents.push(Extent { file, len: needed.next_multiple_of(block), needed, staged: 0, pieces: index..index + 1 });
+                extents.push(Extent {
+                    file,
+                    len: needed.next_multiple_of(block),
+                    needed,
+                    staged: 0,
+                    pieces: index..index + 1,
+                });
             }
         }
 
@@ -129,7 +135,9 @@ impl<'a> Task<'a> {
     /// Each piece, with where it lies in the slot or chunk.
     pub(super) fn placed(self) -> impl Iterator<Item = (Piece, u64)> + use<'a> {
         self.extents.iter().flat_map(move |extent| {
-            self.all_pieces[extent.pieces.clone()].iter().map(|&piece| (piece, extent.staged + piece.file - extent.file))
+            self.all_pieces[extent.pieces.clone()]
+                .iter()
+                .map(|&piece| (piece, extent.staged + piece.file - extent.file))
         })
     }
 }
