@@ -16,7 +16,6 @@ mod table;
 
 pub use account::{facts_of, gpu_facts};
 pub use array::{Dtype, IdList, Layout, LayoutHint};
-pub use array::{Dtype, Layout, LayoutHint};
 pub use budget::{default_pinned_budget, pinned_bytes};
 pub use buffer::{Buffer, Place};
 pub use bulk::{ByteRange, File, FileOptions, Job, finish_jobs};
