@@ -1,10 +1,21 @@
-//! Receipts, and the facts about a machine that they carry. Moves no data.
+//! Receipts, the facts about a machine that they carry, and the rules that say which routes it allows.
+//! Moves no data.
 
+pub mod doctor;
+pub mod explain;
+mod finding;
+mod machine;
 mod names;
 mod provenance;
 pub mod reason;
 mod receipt;
+mod terminal;
+mod version;
 
+pub use finding::{Finding, Severity};
+pub use machine::mount::Filesystem;
+pub use machine::storage::{Controller, Drive, Storage};
+pub use machine::topology::{Distance, Iommu, Relation, Topology};
 pub use names::{Basis, Control, Evidence, Operation, Outcome, Route, RouteRequest, UnknownName};
-pub use provenance::{DeviceFacts, Filesystem, Provenance, RuledOut, Software, Storage, Topology};
+pub use provenance::{DeviceFacts, Provenance, RuledOut, Software};
 pub use receipt::{CacheStats, Decomposition, Fallback, Latency, Leg, Receipt, ReceiptError, Verdict};

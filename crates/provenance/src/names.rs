@@ -1,4 +1,4 @@
-//! The closed vocabularies of receipts. Each name is spelled once, and reads back in any letter case.
+//! Closed vocabularies. Each name is spelled once, and reads back in any letter case.
 
 /// A word that is not in the vocabulary that it was given for.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -77,6 +77,7 @@ macro_rules! vocabulary {
         }
     };
 }
+pub(crate) use vocabulary;
 
 vocabulary! {
     /// The data path that bytes took.

@@ -1,12 +1,20 @@
 //! Where a run took place: the GPU, the mount, the drive, how they are connected, and the software.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use rustix::fs::{AtFlags, StatxFlags, fstat, makedev, statx};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::Route;
+use crate::doctor::Diagnosis;
+use crate::machine::Facts;
+use crate::{Filesystem, Route, Storage, Topology};
+
+/// How many pairs of a mount and a device are remembered.
+const MAX_KNOWN: usize = 256;
 
 /// The facts that every receipt of one mount and one device shares. What is not known is `None`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -30,11 +38,55 @@ pub struct Provenance {
 
 impl Provenance {
     /// The provenance of transfers between `file` and `device`. Never fails.
+    ///
+    /// The machine is read once for each mount and device; later calls cost one `statx`.
     pub fn of(file: BorrowedFd<'_>, device: &DeviceFacts) -> Arc<Self> {
-        let _ = file;
-        let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-        let software = Software { gpusluice: Some(env!("CARGO_PKG_VERSION").into()), kernel: Some(kernel) };
-        Arc::new(Self { device: device.clone(), software, ..Self::default() })
+        static KNOWN: Mutex<Vec<(MountKey, Arc<Provenance>)>> = Mutex::new(Vec::new());
+        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mount = MountKey::of(file);
+        if let Some((_, found)) = known().iter().find(|(key, found)| Some(*key) == mount && found.device == *device) {
+            return found.clone();
+        }
+        let fresh = Arc::new(Self { device: device.clone(), ..Diagnosis::of_mount(file, device).provenance() });
+        if let Some(mount) = mount {
+            let mut known = known();
+            known.truncate(MAX_KNOWN - 1);
+            known.insert(0, (mount, fresh.clone()));
+        }
+        fresh
+    }
+
+    /// Why `route` is known to be impossible, if it is.
+    pub fn rules_out(&self, route: Route) -> Option<&str> {
+        self.ruled_out.iter().find(|ruled_out| ruled_out.route == route).map(|ruled_out| &*ruled_out.reason)
+    }
+
+    pub(crate) fn new(facts: &Facts, ruled_out: Vec<RuledOut>) -> Self {
+        Self {
+            ruled_out,
+            device: facts.device.clone(),
+            filesystem: facts.filesystem.clone(),
+            storage: facts.storage.clone(),
+            topology: facts.topology.clone(),
+            software: Software::of(facts),
+        }
+    }
+}
+
+/// Tells mounts apart. Before Linux 6.8 the id of a mount that is gone can be given to the next.
+#[derive(Clone, Copy, PartialEq)]
+struct MountKey {
+    device: u64,
+    id: u64,
+}
+
+impl MountKey {
+    fn of(file: BorrowedFd<'_>) -> Option<Self> {
+        const MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+        match statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | MNT_ID_UNIQUE) {
+            Ok(stat) => Some(Self { device: makedev(stat.stx_dev_major, stat.stx_dev_minor), id: stat.stx_mnt_id }),
+            Err(_) => Some(Self { device: fstat(file).ok()?.st_dev, id: 0 }),
+        }
     }
 }
 
@@ -71,37 +123,6 @@ pub struct DeviceFacts {
     pub cuda_driver_version: Option<String>,
 }
 
-/// The mount that holds a file.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Filesystem {
-    /// As in `ext4`.
-    #[serde(rename = "type")]
-    pub kind: Option<String>,
-}
-
-/// The block device under a mount.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Storage {
-    /// The kernel's name for it, as in `nvme0n1`.
-    pub name: Option<String>,
-}
-
-/// How a device and a drive are connected.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Topology {
-    /// Whether a hypervisor stands between the kernel and the hardware.
-    pub virtual_machine: Option<bool>,
-}
-
 /// Versions and settings of the software that took part.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -112,4 +133,35 @@ pub struct Software {
     pub gpusluice: Option<String>,
     /// The kernel's release.
     pub kernel: Option<String>,
+    /// As in `x86_64`.
+    pub architecture: Option<String>,
+    /// Whether the process ran in a container.
+    pub container: Option<bool>,
+    /// The version of the NVIDIA driver.
+    pub nvidia_driver: Option<String>,
+    /// Whether that is the open kernel module, rather than the proprietary one.
+    pub nvidia_driver_open: Option<bool>,
+    /// The version of nvidia-fs, if it is loaded.
+    pub nvidia_fs: Option<String>,
+    /// The version of libcufile in the system's folders.
+    pub libcufile: Option<String>,
+    /// The keys of cufile.json and the environment variables that bear on the route.
+    pub cufile_settings: BTreeMap<String, Value>,
+}
+
+impl Software {
+    fn of(facts: &Facts) -> Self {
+        let variables = facts.cufile.environment.iter().map(|(name, value)| (name.clone(), value.as_str().into()));
+        Self {
+            gpusluice: Some(env!("CARGO_PKG_VERSION").into()),
+            kernel: facts.host.kernel.clone(),
+            architecture: facts.architecture.clone(),
+            container: Some(facts.host.container),
+            nvidia_driver: facts.driver.version.clone(),
+            nvidia_driver_open: facts.driver.open,
+            nvidia_fs: facts.nvidia_fs.version.clone(),
+            libcufile: facts.cufile.version.clone(),
+            cufile_settings: facts.cufile.settings.values().clone().into_iter().chain(variables).collect(),
+        }
+    }
 }

@@ -18,3 +18,32 @@ pub const NOT_RESIDENT: &str = "not-resident";
 pub const FILE_CHANGED: &str = "file-changed";
 /// The program under `gpusluice run` made no cuFile call.
 pub const CUFILE_NEVER_CALLED: &str = "cufile-never-called";
+
+/// libcufile is told to stage every transfer through the CPU.
+pub const COMPAT_FORCED: &str = "compat-forced";
+/// libcufile is told to fail rather than stage.
+pub const COMPAT_DISALLOWED: &str = "compat-disallowed";
+/// CUDA offers no GPU.
+pub const NO_GPU: &str = "no-gpu";
+/// The GPU's compute capability is below 6.0.
+pub const GPU_TOO_OLD: &str = "gpu-too-old";
+/// The NVIDIA kernel module is the proprietary one.
+pub const PROPRIETARY_DRIVER: &str = "proprietary-driver";
+/// The nvidia-fs module is not loaded.
+pub const NVIDIA_FS_NOT_LOADED: &str = "nvidia-fs-not-loaded";
+/// The NVMe driver has not registered with nvidia-fs.
+pub const NVME_NOT_REGISTERED: &str = "nvme-not-registered";
+/// libcufile has no direct route on this kind of file system.
+pub const UNSUPPORTED_FILESYSTEM: &str = "unsupported-filesystem";
+/// ext4 is not mounted with a literal `data=ordered`.
+pub const EXT4_NOT_ORDERED: &str = "ext4-not-ordered";
+/// The file system is on LVM or another device-mapper volume.
+pub const DEVICE_MAPPER: &str = "device-mapper";
+/// The drive is not NVMe.
+pub const NOT_NVME: &str = "not-nvme";
+/// libcufile cannot look the volume up in udev's database.
+pub const NO_UDEV: &str = "no-udev";
+/// The machine has no NVMe controller.
+pub const NO_NVME: &str = "no-nvme";
+/// The data is in a file, and gpusluice's NVMe queues reach only a broker's grants.
+pub const NOT_A_GRANT: &str = "not-a-grant";

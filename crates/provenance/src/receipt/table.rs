@@ -1,9 +1,10 @@
 //! A receipt as a short table for a terminal.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use super::Receipt;
 use crate::Basis;
+use crate::terminal::printable;
 
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -20,9 +21,7 @@ impl fmt::Display for Receipt {
             write!(f, "\n  {route:<16} {control:<13} {bytes:>10} {:>11}  {}", leg.operations, leg.evidence)?;
         }
         for (label, text) in self.notes() {
-            write!(f, "\n  {label:<16} ")?;
-            // A stored receipt is someone else's text, which must not steer the terminal.
-            text.chars().try_for_each(|c| f.write_char(if c.is_control() { ' ' } else { c }))?;
+            write!(f, "\n  {label:<16} {}", printable(&text))?;
         }
         Ok(())
     }

@@ -1,0 +1,91 @@
+//! The verdict on each route, from the rules that the facts trip.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+
+use serde::Serialize;
+
+use super::rules::{self, Effect};
+use crate::machine::probes::Probes;
+use crate::machine::root::Root;
+use crate::machine::{Depth, Facts};
+use crate::{DeviceFacts, Finding, Provenance, Route, RuledOut, reason};
+
+/// The routes whose absence a receipt explains: those that need more than an ordinary machine.
+const NOTED_IN_RECEIPTS: [Route; 3] = [Route::Nvfs, Route::P2pdma, Route::Nvme];
+
+/// What the doctor found for one path and one device.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// The verdict on each route.
+    pub routes: BTreeMap<Route, Prospect>,
+    /// Blockers, with each route's decisive one before its others; then warnings; then notes.
+    pub findings: Vec<Finding>,
+    pub(super) facts: Facts,
+}
+
+/// Whether a route can be taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Prospect {
+    /// `None` where something that decides it cannot be seen.
+    pub possible: Option<bool>,
+    /// The code of the decisive finding, unless the route is possible.
+    pub reason: Option<&'static str>,
+}
+
+impl Diagnosis {
+    pub(super) fn new(facts: Facts) -> Self {
+        let open = Prospect { possible: Some(true), reason: None };
+        let mut routes: BTreeMap<_, _> = rules::FILE_ROUTES.iter().map(|route| (*route, open)).collect();
+        routes.insert(Route::Nvme, Prospect { possible: None, reason: None });
+        let mut findings = Vec::new();
+        for (effect, finding) in rules::apply(&facts) {
+            let prospects = routes.iter_mut().filter(|(route, _)| finding.routes.contains(route));
+            for (_, prospect) in prospects {
+                let possible = match (effect, prospect.possible) {
+                    (Effect::Blocks, Some(true) | None) => Some(false),
+                    (Effect::Obscures, Some(true)) => None,
+                    _ => continue,
+                };
+                *prospect = Prospect { possible, reason: Some(finding.code) };
+            }
+            findings.push(finding);
+        }
+        // No fault of the machine's, and so not a finding: a file is never read through our own NVMe queues.
+        routes.entry(Route::Nvme).and_modify(|nvme| {
+            *nvme = Prospect { possible: Some(false), reason: nvme.reason.or(Some(reason::NOT_A_GRANT)) };
+        });
+        findings.sort_by_key(|finding| finding.severity);
+        Self { routes, findings, facts }
+    }
+
+    /// The diagnosis for the mount that holds an open file, by the same rules but without trials or slow look-ups.
+    /// It takes about a millisecond and is not cached.
+    pub fn of_mount(file: BorrowedFd<'_>, device: &DeviceFacts) -> Self {
+        Self::new(Facts::gather(&Root::live(), &Probes::of_mount(file, device), Depth::Quick))
+    }
+
+    /// The finding that decides against `route`, or leaves it unknown.
+    pub fn decisive(&self, route: Route) -> Option<&Finding> {
+        let code = self.routes.get(&route)?.reason?;
+        self.findings.iter().find(|finding| finding.code == code)
+    }
+
+    /// What a receipt for this path and device says of where it was made.
+    pub fn provenance(&self) -> Provenance {
+        let ruled_out = self
+            .routes
+            .iter()
+            .filter(|(route, prospect)| NOTED_IN_RECEIPTS.contains(route) && prospect.possible == Some(false));
+        let ruled_out =
+            ruled_out.filter_map(|(route, prospect)| Some(RuledOut { route: *route, reason: prospect.reason?.into() }));
+        Provenance::new(&self.facts, ruled_out.collect())
+    }
+
+    /// The routes, the findings and the facts behind them, as one line of JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a diagnosis has only string keys and plain values")
+    }
+}

@@ -1,0 +1,66 @@
+//! A diagnosis for a terminal: what was examined, the verdict on each route, then the findings.
+
+use std::fmt;
+
+use super::Diagnosis;
+use crate::machine::Facts;
+use crate::machine::nvidia::Gpu;
+use crate::terminal::{paragraph, printable};
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let facts = &self.facts;
+        write!(f, "path     {}", printable(&facts.path))?;
+        paragraph(f, "storage  ", &storage(facts))?;
+        paragraph(f, "device   ", &facts.gpu().map_or_else(|| facts.device.kind.clone(), gpu))?;
+        for other in facts.gpus.iter().filter(|other| other.probe.facts != facts.device) {
+            paragraph(f, "also     ", &gpu(other))?;
+        }
+        paragraph(f, "software ", &software(facts))?;
+        write!(f, "\n\n{:<13} {:<9} reason", "route", "possible")?;
+        for (route, prospect) in &self.routes {
+            let possible = prospect.possible.map_or("unknown", |possible| if possible { "yes" } else { "no" });
+            let row = format!("{route:<13} {possible:<9} {}", prospect.reason.unwrap_or_default());
+            write!(f, "\n{}", row.trim_end())?;
+        }
+        self.findings.iter().try_for_each(|finding| write!(f, "\n\n{finding}"))
+    }
+}
+
+fn storage(facts: &Facts) -> String {
+    let mut text = facts.filesystem.kind.clone().unwrap_or_else(|| "unknown".into());
+    text.extend(facts.filesystem.mount_point.iter().map(|point| format!(" at {point}")));
+    text.extend(facts.storage.name.iter().map(|name| format!(" on {name}")));
+    text.extend(facts.storage.layers.iter().map(|layer| format!(", {layer}")));
+    for (drive, controller) in facts.storage.controllers() {
+        let details =
+            [Some(&drive.kind), drive.model.as_ref(), controller.transport.as_ref(), controller.pci_address.as_ref()];
+        let details: Vec<_> = details.into_iter().flatten().map(String::as_str).collect();
+        text += &format!("; {} ({})", drive.name, details.join(", "));
+    }
+    text
+}
+
+fn gpu(gpu: &Gpu) -> String {
+    let facts = &gpu.probe.facts;
+    let parts = [
+        facts.ordinal.map(|ordinal| format!("cuda:{ordinal}")),
+        facts.name.clone(),
+        facts.pci_address.clone(),
+        gpu.numa_node.map(|node| format!("NUMA node {node}")),
+        gpu.distance.map(|distance| format!("{} ({} bridges to the drive)", distance.relation, distance.pcie_bridges)),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn software(facts: &Facts) -> String {
+    let flavour = facts.driver.open.map_or("", |open| if open { " (open)" } else { " (proprietary)" });
+    let parts = [
+        facts.host.kernel.as_ref().map(|version| format!("Linux {version}")),
+        facts.driver.version.as_ref().map(|version| format!("NVIDIA driver {version}{flavour}")),
+        facts.nvidia_fs.version.as_ref().map(|version| format!("nvidia-fs {version}")),
+        facts.cufile.version.as_ref().map(|version| format!("libcufile {version}")),
+        facts.host.ofed.as_ref().map(|version| format!("OFED {version}")),
+    ];
+    parts.into_iter().flatten().reduce(|all, part| format!("{all}, {part}")).unwrap_or_else(|| "unknown".into())
+}

@@ -1,0 +1,37 @@
+//! /proc/driver/nvidia/version: the driver's release, and whether its kernel module is the open one.
+
+use serde_json::json;
+
+use super::paste::Line;
+use super::{Explanation, Kind, ProvenRoute, Reader};
+use crate::doctor::rules::apply_only;
+use crate::machine::Facts;
+use crate::machine::nvidia::Driver;
+use crate::{Finding, Severity, reason};
+
+#[derive(Default)]
+pub(super) struct DriverVersion(Driver);
+
+impl Reader for DriverVersion {
+    fn read(&mut self, line: &Line<'_>) -> bool {
+        let is_banner = line.lower.contains("nvrm") || line.lower.contains("nvidia unix");
+        is_banner.then(|| Driver::parse(line.text)).flatten().map(|driver| self.0 = driver).is_some()
+    }
+
+    fn finish(self: Box<Self>) -> Explanation {
+        let facts = json!({"version": self.0.version, "open": self.0.open});
+        let machine = Facts { driver: self.0, ..Facts::default() };
+        let mut findings: Vec<_> =
+            apply_only(&[reason::PROPRIETARY_DRIVER, "driver-too-old", "p2pdma-driver-too-old"], &machine).collect();
+        if machine.driver.open == Some(true) {
+            let message = "This is the open kernel module, which both direct routes need. It is one condition of many.";
+            findings.push(Finding::new(
+                "open-driver",
+                Severity::Info,
+                message,
+                "Run `gpusluice doctor PATH` for the others.",
+            ));
+        }
+        Explanation { kind: Kind::DriverVersion, route: ProvenRoute::Unproven, findings, facts }
+    }
+}

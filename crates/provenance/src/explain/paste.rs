@@ -1,0 +1,147 @@
+//! Undoes what pasting and saving do to a text, so that readers see each line in one form.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+/// The rest of a longer line is dropped. A cufile.json on one line fits.
+const MAX_LINE_BYTES: usize = 64 << 10;
+
+/// A line without its decorations, with single spaces between its words.
+pub(super) struct Line<'a> {
+    pub(super) text: &'a str,
+    /// The same in small letters, at the same offsets.
+    pub(super) lower: &'a str,
+    /// Counted from 1.
+    pub(super) number: usize,
+}
+
+impl<'a> Line<'a> {
+    /// What follows `marker`, which is given in small letters.
+    pub(super) fn after(&self, marker: &str) -> Option<&'a str> {
+        self.lower.find(marker).map(|at| self.text[at + marker.len()..].trim_start())
+    }
+
+    /// The word that follows `marker`, less any punctuation at its end.
+    pub(super) fn word_after(&self, marker: &str) -> Option<&'a str> {
+        let word = self.after(marker)?.split(' ').next()?.trim_end_matches(|c: char| !c.is_alphanumeric());
+        Some(word).filter(|word| !word.is_empty())
+    }
+
+    /// The two sides of the first colon: the label in small letters, and the value.
+    pub(super) fn labelled(&self) -> Option<(&'a str, &'a str)> {
+        let (label, _) = self.lower.split_once(':')?;
+        Some((label.trim_matches(['"', '\'', ' ']), self.text[label.len() + 1..].trim_matches(['"', '\'', ' '])))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Encoding {
+    Utf8,
+    /// What PowerShell's `>` writes.
+    Utf16(fn([u8; 2]) -> u16),
+}
+
+pub(super) fn for_each_line(mut text: impl Read, mut visit: impl FnMut(&Line<'_>)) -> io::Result<()> {
+    let mut head = Vec::new();
+    text.by_ref().take(2).read_to_end(&mut head)?;
+    let encoding = match head[..] {
+        [0xFF, 0xFE] | [1..=127, 0] => Encoding::Utf16(u16::from_le_bytes),
+        [0xFE, 0xFF] | [0, 1..=127] => Encoding::Utf16(u16::from_be_bytes),
+        _ => Encoding::Utf8,
+    };
+    let mut text = BufReader::with_capacity(64 << 10, head.chain(text));
+    let mut lines = Lines::default();
+    let mut half = None;
+    loop {
+        let chunk = match text.fill_buf() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Ok([]) => break,
+            chunk => chunk?,
+        };
+        match encoding {
+            Encoding::Utf8 => lines.push(chunk, &mut visit),
+            Encoding::Utf16(unit) => {
+                let units = chunk.iter().filter_map(|byte| match half.take() {
+                    Some(first) => Some(unit([first, *byte])),
+                    None => half.replace(*byte).map(u16::from),
+                });
+                lines.push(String::from_utf16_lossy(&units.collect::<Vec<_>>()).as_bytes(), &mut visit);
+            }
+        }
+        let length = chunk.len();
+        text.consume(length);
+    }
+    lines.push(b"\n", &mut visit);
+    Ok(())
+}
+
+/// Splits bytes at LF, CRLF or a lone CR.
+#[derive(Default)]
+struct Lines {
+    raw: Vec<u8>,
+    after_cr: bool,
+    number: usize,
+    clean: String,
+}
+
+impl Lines {
+    fn push(&mut self, bytes: &[u8], visit: &mut impl FnMut(&Line<'_>)) {
+        for piece in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
+            let was_after_cr = std::mem::replace(&mut self.after_cr, piece.ends_with(b"\r"));
+            if was_after_cr && piece == b"\n" {
+                continue;
+            }
+            self.raw.extend_from_slice(&piece[..piece.len().min(MAX_LINE_BYTES - self.raw.len())]);
+            if self.after_cr || piece.ends_with(b"\n") {
+                self.number += 1;
+                collapse(unnumbered(&String::from_utf8_lossy(&self.raw), self.number), &mut self.clean);
+                self.raw.clear();
+                let text = undecorated(&self.clean);
+                if !text.is_empty() {
+                    visit(&Line { text, lower: &text.to_ascii_lowercase(), number: self.number });
+                }
+            }
+        }
+    }
+}
+
+/// Strips a line number, as `cat -n` prints it. Any other number may be the start of a wrapped line.
+fn unnumbered(raw: &str, number: usize) -> &str {
+    let line = raw.trim_start();
+    let (digits, rest) = line.split_at(line.bytes().take_while(u8::is_ascii_digit).count());
+    if rest.starts_with('\t') || (rest.starts_with("  ") && digits.parse() == Ok(number)) { rest } else { raw }
+}
+
+/// Leaves single spaces and straight quotes, and no colours or invisible characters.
+fn collapse(raw: &str, clean: &mut String) {
+    clean.clear();
+    let mut characters = raw.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '\x1b' => _ = characters.find(char::is_ascii_alphabetic),
+            '\u{feff}' | '\u{200b}'..='\u{200f}' | '`' => {}
+            '\u{201c}' | '\u{201d}' => clean.push('"'),
+            '\u{2010}'..='\u{2013}' => clean.push('-'),
+            // A no-break space in Latin-1 arrives as the replacement character.
+            _ if character.is_whitespace() || character.is_control() || character == char::REPLACEMENT_CHARACTER => {
+                if !clean.ends_with(' ') {
+                    clean.push(' ');
+                }
+            }
+            _ => clean.push(character),
+        }
+    }
+}
+
+/// Strips the marks of quotes and lists, and the time stamps of CI logs.
+fn undecorated(mut line: &str) -> &str {
+    loop {
+        line = line.trim_start_matches([' ', '>', '|', '#', '\u{2022}']);
+        let Some((word, rest)) = line.split_once(' ') else { break };
+        let stamped = word.ends_with('Z') && word.get(10..11) == Some("T") && word.starts_with("20");
+        if !(stamped || matches!(word, "-" | "*" | "+")) {
+            break;
+        }
+        line = rest;
+    }
+    line.trim_end_matches([' ', '|'])
+}
