@@ -10,19 +10,28 @@ use parking_lot::Mutex;
 
 use crate::PerProcess;
 
-static RETIRED: PerProcess<Mutex<Vec<Box<dyn Send>>>> = PerProcess::new();
+#[derive(Default)]
+struct Retired {
+    waiting: Mutex<Vec<Box<dyn Send>>>,
+    /// Held while resources are dropped, which is slow, so that retiring never waits for it.
+    releasing: Mutex<()>,
+}
+
+static RETIRED: PerProcess<Retired> = PerProcess::new();
 
 /// Keeps `resource` until the next [`release_retired`].
 pub fn retire(resource: impl Send + 'static) {
-    RETIRED.get().lock().push(Box::new(resource));
+    RETIRED.get().waiting.lock().push(Box::new(resource));
 }
 
-/// Drops what has been retired. Call it only where the user expects to wait.
+/// Drops what has been retired, and returns once all of it has gone. Call it only where the user expects to wait.
 pub fn release_retired() {
+    let retired = RETIRED.get();
+    let _releasing = retired.releasing.lock();
     loop {
-        // The lock is not held while dropping, which may be slow and may retire more.
-        let retired = std::mem::take(&mut *RETIRED.get().lock());
-        if retired.is_empty() {
+        // Dropping one resource may retire another.
+        let resources = std::mem::take(&mut *retired.waiting.lock());
+        if resources.is_empty() {
             return;
         }
     }

@@ -1,0 +1,110 @@
+//! Pinned pages never show a file's old bytes, and a shrinking file is an error and not a signal.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gpusluice::{Device, ErrorKind, Memory, Route, RouteRequest, Stream};
+use gpusluice_pagecache::{Direct, write_all_at};
+
+use crate::fixture::{MIB, Sample, assert_same, devices, noise, turn};
+use crate::{legs, open, routes};
+
+/// Writes around the page cache, and around this library.
+fn overwrite_directly(sample: &Sample, bytes: &[u8]) {
+    let (aligned, direct) =
+        (Memory::from_bytes(Device::Cpu, bytes).unwrap(), Direct::open(&sample.plain(), true).unwrap());
+    // SAFETY: the whole allocation.
+    unsafe { write_all_at(direct.file(), aligned.address() as _, bytes.len(), 0) }.unwrap();
+}
+
+#[test]
+fn a_mapped_read_sees_every_kind_of_change() {
+    let (_turn, sample) = (turn(), Sample::new(4 * MIB));
+    let other = open(&sample, RouteRequest::Auto);
+    let mut changes: Vec<Box<dyn Fn(&Vec<u8>)>> = vec![
+        Box::new(|bytes| _ = other.write(bytes, 0).unwrap()),
+        Box::new(|bytes| std::fs::write(&sample.path, bytes).unwrap()),
+    ];
+    if sample.has_direct_io() {
+        changes.push(Box::new(|bytes| overwrite_directly(&sample, bytes)));
+    }
+    for device in devices() {
+        let (file, memory) = (open(&sample, RouteRequest::Mapped), Memory::new(device, 4 * MIB).unwrap());
+        for (seed, change) in changes.iter().cycle().take(4 * changes.len()).enumerate() {
+            // Changes come both at once after a read, and after the timestamp has settled.
+            std::thread::sleep(std::time::Duration::from_millis(15 * (seed as u64 % 2)));
+            file.read_into(&memory, 0).unwrap();
+            let bytes = noise(4 * MIB, seed as u64);
+            change(&bytes);
+            file.read_into(&memory, 0).unwrap();
+            assert_same(&memory.to_vec().unwrap(), &bytes);
+        }
+    }
+}
+
+#[test]
+fn a_job_uses_pinned_chunks_until_an_earlier_job_writes() {
+    let _turn = turn();
+    for device in devices() {
+        let (sample, fresh, stream) = (Sample::new(8 * MIB), noise(8 * MIB, 1), Stream::new(device).unwrap());
+        let (file, memory) = (open(&sample, RouteRequest::Auto), Arc::new(Memory::new(device, 8 * MIB).unwrap()));
+        file.read_into(&*memory, 0).unwrap();
+        let before = file.read_into_async(memory.clone(), 0, &stream).unwrap();
+        file.write_async(Arc::new(Memory::from_bytes(device, &fresh).unwrap()), 0, &stream).unwrap();
+        let after = file.read_into_async(memory.clone(), 0, &stream).unwrap();
+        assert_eq!(legs(&before.wait().unwrap()), [(Route::Mapped, 8 * MIB)]);
+        assert_eq!(after.wait().unwrap().bytes_by(Route::Mapped), 0);
+        assert_same(&memory.to_vec().unwrap(), &fresh);
+    }
+}
+
+#[test]
+fn reads_of_a_file_that_keeps_shrinking_fail_and_never_signal() {
+    let _turn = turn();
+    for device in devices() {
+        let (sample, stop) = (Sample::new(16 * MIB), AtomicBool::new(false));
+        let memory = Memory::new(device, 16 * MIB).unwrap();
+        let mut failures = 0;
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for len in
+                    [16 << 20, 10].into_iter().cycle().take(100_000).take_while(|_| !stop.load(Ordering::Relaxed))
+                {
+                    sample.plain().set_len(len).unwrap();
+                    std::thread::sleep(std::time::Duration::from_micros(if len == 10 { 300 } else { 1500 }));
+                }
+            });
+            for route in routes(&sample) {
+                let file = open(&sample, route);
+                failures += (0..40).filter(|_| file.read_into(&memory, 0).is_err()).count();
+            }
+            stop.store(true, Ordering::Relaxed);
+        });
+        assert!(failures > 0);
+    }
+}
+
+#[test]
+fn a_file_that_shrank_since_it_was_pinned_is_past_its_end() {
+    let _turn = turn();
+    for device in devices() {
+        let sample = Sample::new(4 * MIB);
+        let (file, memory) = (open(&sample, RouteRequest::Mapped), Memory::new(device, 4 * MIB).unwrap());
+        file.read_into(&memory, 0).unwrap();
+        sample.plain().set_len(4 * MIB as u64 - 1).unwrap();
+        assert!(matches!(file.read_into(&memory, 0).unwrap_err().kind(), ErrorKind::PastEnd { .. }));
+    }
+}
+
+#[test]
+fn an_address_that_is_freed_and_used_again_gets_the_new_bytes() {
+    let (_turn, sample) = (turn(), Sample::new(6 * MIB));
+    for device in devices() {
+        let file = open(&sample, RouteRequest::Auto);
+        for offset in 0..4 {
+            let memory = Memory::new(device, 5 * MIB).unwrap();
+            file.read_into(&memory, offset as u64).unwrap();
+            assert_same(&memory.to_vec().unwrap(), &sample.bytes[offset..][..5 * MIB]);
+        }
+    }
+}

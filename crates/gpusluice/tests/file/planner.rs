@@ -1,0 +1,108 @@
+//! `auto` picks by residency and size, and the receipt says what happened.
+
+use std::os::unix::fs::FileExt;
+
+use gpusluice::provenance::reason;
+use gpusluice::{ErrorKind, Memory, Route, RouteRequest};
+
+use crate::fixture::{KIB, MIB, Sample, assert_same, devices, turn};
+use crate::{by, fallbacks, legs, open, range};
+
+#[test]
+fn resident_chunks_are_mapped_and_the_rest_is_read_directly() {
+    let (_turn, sample) = (turn(), Sample::new(16 * MIB));
+    if !sample.has_direct_io() {
+        return;
+    }
+    for device in devices() {
+        sample.evict();
+        sample.plain().write_all_at(&sample.bytes[..10 * MIB], 0).unwrap();
+        // The budget makes chunks of 4 MiB, so the third is half resident.
+        let file = by(RouteRequest::Auto).pinned(16 * MIB as u64).open(&sample.path).unwrap();
+        let memory = Memory::new(device, 16 * MIB).unwrap();
+        let receipt = file.read_into(&memory, 0).unwrap();
+        assert_same(&memory.to_vec().unwrap(), &sample.bytes);
+        assert_eq!(receipt.bytes_by(Route::Mapped), 8 << 20);
+        assert!(receipt.bytes_by(Route::Odirect) >= 4 << 20, "{receipt}");
+        assert!((0.6..=0.65).contains(&receipt.page_cache_share.unwrap()), "{receipt}");
+        assert_eq!(fallbacks(&receipt), []);
+        assert!(receipt.cpu_seconds.unwrap() > 0.0 && receipt.latency.p50_seconds <= receipt.latency.p99_seconds);
+        assert_eq!(file.progress(), 16 << 20);
+        file.close().unwrap();
+    }
+}
+
+#[test]
+fn small_reads_are_buffered_when_warm_and_direct_when_cold() {
+    let (_turn, sample) = (turn(), Sample::new(8 * MIB));
+    let (file, mut bytes) = (open(&sample, RouteRequest::Auto), vec![0; 200]);
+    let ranges = [range(10, 0, 100), range(7 * MIB, 100, 100)];
+    let warm = file.read_ranges(&mut bytes, &ranges).unwrap();
+    assert_eq!((legs(&warm), warm.page_cache_share), (vec![(Route::Buffered, 200)], Some(1.0)));
+    if sample.has_direct_io() {
+        sample.evict();
+        let cold = file.read_ranges(&mut bytes, &ranges).unwrap();
+        assert_eq!((legs(&cold), cold.page_cache_share), (vec![(Route::Odirect, 200)], Some(0.0)));
+        assert!(cold.fetched_bytes.unwrap() >= 1024, "whole blocks were read");
+        let named = open(&sample, RouteRequest::Buffered).read_ranges(&mut bytes, &ranges).unwrap();
+        assert_eq!((legs(&named), named.page_cache_share), (vec![(Route::Buffered, 200)], Some(0.0)));
+    }
+}
+
+#[test]
+fn a_large_write_is_direct_but_for_its_edges() {
+    let (_turn, sample) = (turn(), Sample::new(MIB));
+    if sample.has_direct_io() {
+        let page = gpusluice_pagecache::page_bytes() as usize;
+        let receipt = open(&sample, RouteRequest::Auto).write(&sample.bytes, 100).unwrap();
+        assert_eq!(legs(&receipt), [(Route::Buffered, page), (Route::Odirect, MIB - page)]);
+    }
+}
+
+#[test]
+fn a_read_larger_than_the_budget_is_still_mapped() {
+    let (_turn, sample) = (turn(), Sample::new(8 * MIB));
+    for device in devices() {
+        let file = by(RouteRequest::Auto).pinned(MIB as u64).open(&sample.path).unwrap();
+        let memory = Memory::new(device, 8 * MIB).unwrap();
+        let receipt = file.read_into(&memory, 0).unwrap();
+        assert_same(&memory.to_vec().unwrap(), &sample.bytes);
+        assert_eq!(legs(&receipt), [(Route::Mapped, 8 * MIB)]);
+    }
+}
+
+#[test]
+fn without_a_budget_auto_falls_back_and_mapped_fails() {
+    let (_turn, sample) = (turn(), Sample::new(512 * KIB));
+    for device in devices() {
+        let memory = Memory::new(device, 512 * KIB).unwrap();
+        let read = |route| by(route).pinned(0).open(&sample.path).unwrap().read_into(&memory, 0);
+        let receipt = read(RouteRequest::Auto).unwrap();
+        assert_same(&memory.to_vec().unwrap(), &sample.bytes);
+        assert_eq!(legs(&receipt), [(Route::Buffered, 512 * KIB)]);
+        assert_eq!(fallbacks(&receipt), [(Route::Mapped, Route::Buffered, reason::PINNED_BUDGET)]);
+        let error = read(RouteRequest::Mapped).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::RouteUnavailable { reason: reason::PINNED_BUDGET, .. }), "{error}");
+    }
+}
+
+#[test]
+fn a_file_in_memory_is_buffered_and_never_called_direct() {
+    let _turn = turn();
+    if !std::fs::File::open("/dev/shm").is_ok_and(|folder| gpusluice_pagecache::is_in_memory(&folder)) {
+        return eprintln!("skipped: /dev/shm is not a tmpfs");
+    }
+    let sample = Sample::within("/dev/shm".as_ref(), vec![3; 5 * MIB]);
+    for device in devices() {
+        let (file, memory) = (open(&sample, RouteRequest::Auto), Memory::new(device, 5 * MIB).unwrap());
+        for receipt in [file.read_into(&memory, 0).unwrap(), file.write(&memory, 0).unwrap()] {
+            assert_eq!((legs(&receipt), receipt.page_cache_share), (vec![(Route::Buffered, 5 * MIB)], Some(1.0)));
+        }
+    }
+    let direct = by(RouteRequest::Odirect).mode(gpusluice::Mode::Create);
+    let error = direct.open(&sample.path).unwrap_err();
+    assert!(matches!(error.kind(), ErrorKind::RouteUnavailable { reason: reason::ODIRECT_UNSUPPORTED, .. }), "{error}");
+    assert_same(&sample.on_disk(), &sample.bytes);
+    let fresh = sample.path.with_file_name("fresh");
+    assert!(direct.open(&fresh).is_err() && !fresh.exists());
+}
