@@ -1,0 +1,95 @@
+"""The few things that rows do with arrays, on a GPU through torch or on the CPU through numpy."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+POISON = 0xA5
+GIB = 1 << 30
+
+
+class Host:
+    name = "cpu"
+
+    def empty(self, size: int) -> Any:
+        return np.empty(size, np.uint8)
+
+    def random(self, size: int, seed: int) -> Any:
+        return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+    def put(self, array: Any) -> Any:
+        return array
+
+    def get(self, array: Any) -> Any:
+        """As a numpy array, which the next call may overwrite."""
+        return array
+
+    def equal(self, left: Any, right: Any) -> bool:
+        return np.array_equal(left, right)
+
+    def settle(self) -> None:
+        """Waits for the device."""
+
+    @cached_property
+    def _link_source(self) -> Any:
+        return self.random(GIB // 8, 0)
+
+    def copy_over_link(self, to: Any) -> None:
+        """Fills `to` as fast as host memory can be brought to the device."""
+        source = self._link_source
+        for start in range(0, len(to), len(source)):
+            part = to[start : start + len(source)]
+            self._copy(part, source[: len(part)])
+
+    def _copy(self, to: Any, source: Any) -> None:
+        to[:] = source
+
+
+class Gpu(Host):
+    def __init__(self) -> None:
+        import torch
+
+        self.torch = torch
+        self.name = torch.cuda.get_device_name()
+        torch.set_num_threads(min(16, len(os.sched_getaffinity(0))))
+
+    def empty(self, size: int) -> Any:
+        return self.torch.empty(size, dtype=self.torch.uint8, device="cuda")
+
+    def random(self, size: int, seed: int) -> Any:
+        return self.empty(size).random_(0, 256, generator=self.torch.Generator("cuda").manual_seed(seed))
+
+    def put(self, array: Any) -> Any:
+        return self.torch.from_numpy(array).cuda()
+
+    @cached_property
+    def pinned(self) -> Any:
+        return self.torch.empty(GIB, dtype=self.torch.uint8, pin_memory=True)
+
+    def get(self, array: Any) -> Any:
+        return self.pinned[: len(array)].copy_(array).numpy()
+
+    def equal(self, left: Any, right: Any) -> bool:
+        return bool(self.torch.equal(left, right))
+
+    def settle(self) -> None:
+        self.torch.cuda.synchronize()
+
+    @cached_property
+    def _link_source(self) -> Any:
+        return self.pinned.copy_(self.random(GIB, 0))
+
+    def _copy(self, to: Any, source: Any) -> None:
+        to.copy_(source, non_blocking=True)
+
+
+def on(device: str) -> Host:
+    if device == "auto":
+        try:
+            import torch
+        except ImportError:
+            return Host()
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return Gpu() if device == "cuda" else Host()

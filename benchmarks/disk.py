@@ -1,0 +1,26 @@
+"""The disk's ceiling: io_uring with O_DIRECT, to or from host memory, at its best block size and depth."""
+
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.measure import Sample
+from benchmarks.rig import Rig
+
+SHAPES = [(256 << 10, 64), (1 << 20, 16), (1 << 20, 64), (4 << 20, 16)]
+
+
+def ceiling(rig: Rig, direction: str, path: Path, size: int) -> Callable[[int], Sample]:
+    """A contender that reads `size` bytes of `path`, or writes and syncs a new file there."""
+    program = rig.compile("disk_ceiling")
+
+    def run(size: int, block: int, depth: int) -> float:
+        command = [str(word) for word in (program, direction, path, size, block, depth)]
+        try:
+            return float(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+        finally:
+            if direction == "write":
+                path.unlink(missing_ok=True)
+
+    best = min(SHAPES, key=lambda shape: run(min(size, 256 << 20), *shape))
+    return lambda _: Sample(run(size, *best))

@@ -1,0 +1,105 @@
+"""Rows, their targets, and how results are shown."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from benchmarks.measure import Series
+from benchmarks.rig import Rig
+
+US = "gpusluice"
+
+
+@dataclass
+class Ratio:
+    """A figure for which more is better, with the least that the project accepts and what it tunes toward."""
+
+    what: str
+    value: float | None
+    floor: float | None
+    aim: float | None
+
+    @property
+    def status(self) -> str:
+        if self.value is None:
+            return "not measured"
+        if self.floor is not None and self.value < self.floor:
+            return "BELOW FLOOR"
+        if self.aim is not None and self.value >= self.aim:
+            return "aim met"
+        return "short of aim" if self.floor is None else "floor met"
+
+
+@dataclass
+class Result:
+    """What the contenders took for `amount` of work: `GB/s` of bytes, `M/s` of items, or `us` for each call."""
+
+    series: dict[str, Series]
+    amount: float
+    unit: str = "GB/s"
+    ratios: list[Ratio] = field(default_factory=list)
+    notes: dict[str, float] = field(default_factory=dict)
+
+    def speed(self, peer: str, floor: float | None = None, aim: float | None = None, us: str = US) -> None:
+        value = self.series[peer].seconds / self.series[us].seconds if peer in self.series else None
+        self.ratios.append(Ratio(f"speed over {peer}", value, floor, aim))
+
+    def thrift(self, peer: str, floor: float) -> None:
+        ours, theirs = self.series[US].cpu_seconds, self.series[peer].cpu_seconds if peer in self.series else None
+        self.ratios.append(Ratio(f"CPU time of {peer} over ours", theirs / ours if theirs and ours else None, floor, None))
+
+    def _figure(self, seconds: float) -> float:
+        rate = self.amount / seconds
+        return {"GB/s": rate / 1e9, "M/s": rate / 1e6, "us": 1e6 / rate}[self.unit]
+
+    def to_dict(self) -> dict[str, Any]:
+        contenders = {
+            name: {
+                "median": self._figure(series.seconds),
+                "samples": [self._figure(sample.seconds) for sample in series.samples],
+                "cpu_seconds": series.cpu_seconds,
+                "receipt": (receipt := series.samples[-1].receipt) and receipt.to_dict(),
+            }
+            for name, series in self.series.items()
+        }
+        ratios = [{**asdict(ratio), "status": ratio.status} for ratio in self.ratios]
+        return {"unit": self.unit, "contenders": contenders, "notes": self.notes, "ratios": ratios}
+
+
+@dataclass
+class Row:
+    name: str
+    work: str
+    run: Callable[[Rig], Result]
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [f"\n{result['row']}  {result['work']}  ({result['took_seconds']:.0f} s)"]
+    for name, figures in result.get("contenders", {}).items():
+        samples = " ".join(f"{sample:.3g}" for sample in figures["samples"])
+        line = f"    {name:<26}{figures['median']:>8.3g} {result['unit']:<4} ({samples})"
+        if figures["cpu_seconds"] is not None:
+            line += f"  CPU {figures['cpu_seconds']:.3g} s"
+        if receipt := figures["receipt"]:
+            line += "  " + "+".join(leg["route"] for leg in receipt["legs"])
+            line += "".join(f"  fell back: {fallback['reason']}" for fallback in receipt["fallbacks"])
+        lines.append(line)
+    lines += [f"    {what:<26}{value:>8.3g}" for what, value in result.get("notes", {}).items()]
+    return "\n".join(lines + ["    " + line for line in _verdicts(result)])
+
+
+def summarise(results: list[dict[str, Any]]) -> str:
+    return "\n".join(["\nSummary", *(f"{result['row']:<4}{line}" for result in results for line in _verdicts(result))])
+
+
+def _verdicts(result: dict[str, Any]) -> list[str]:
+    def times(value: float | None) -> str:
+        return "-" if value is None else f"{value:.3g}x"
+
+    if "error" in result:
+        return [f"FAILED: {result['error']}"]
+    return [
+        f"{ratio['what']:<44}{times(ratio['value']):>8}  floor {times(ratio['floor']):<6} aim {times(ratio['aim']):<6} "
+        + ratio["status"]
+        for ratio in result["ratios"]
+    ]

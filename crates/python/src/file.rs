@@ -1,0 +1,218 @@
+//! `gpusluice.open` and its File. No Python code stands between a caller and these methods.
+
+use std::ffi::OsStr;
+
+use gpusluice::{Buffer, FileOptions, Stream};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::array::Array;
+use crate::error::OrRaise;
+use crate::job::Job;
+use crate::ranges::ranges;
+use crate::receipt::Receipt;
+use crate::settings::{self, named, seconds, size, unsigned};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Opens a file for transfers to and from GPU or host memory.
+///
+/// `mode` is "r", "r+", "w" or "x". `route` is "auto", or a route that is used or else the call fails. `pinned` is the
+/// budget for pinned pages, `threads` the most threads that one call uses, and `deadline` the seconds without progress
+/// after which a call gives up.
+#[pyfunction]
+#[pyo3(signature = (path, mode = "r", *, route = "auto", pinned = None, threads = None, deadline = None))]
+pub(crate) fn open(
+    path: &Object<'_>,
+    mode: &str,
+    route: &str,
+    pinned: Option<&Object<'_>>,
+    threads: Option<i64>,
+    deadline: Option<f64>,
+) -> PyResult<File> {
+    let mut options = FileOptions::new().mode(named(mode)?).route(named(route)?);
+    if let Some(pinned) = pinned {
+        options = options.pinned(size("pinned", pinned)?);
+    }
+    if let Some(threads) = threads {
+        options = options.threads(unsigned("threads", threads)? as usize);
+    }
+    if let Some(deadline) = deadline {
+        options = options.deadline(seconds("deadline", deadline)?);
+    }
+    let (py, path) = (path.py(), settings::path(path)?);
+    Ok(File { file: py.detach(|| options.open(path)).or_raise()?, mode: mode.into() })
+}
+
+/// An open file. It has no position: every call names its offset, in bytes. Any thread may use it.
+#[pyclass(frozen, weakref, module = "gpusluice")]
+pub(crate) struct File {
+    file: gpusluice::File,
+    mode: String,
+}
+
+impl File {
+    #[inline]
+    fn blocking(
+        &self,
+        buf: &Object<'_>,
+        call: impl FnOnce(Buffer<'_>) -> gpusluice::Result<gpusluice::Receipt> + Send,
+    ) -> PyResult<Receipt> {
+        let array = Array::of(buf)?;
+        let buffer = array.lend(self.file.path())?;
+        buf.py().detach(|| call(buffer)).map(Receipt).or_raise()
+    }
+
+    fn ordered(
+        &self,
+        buf: &Object<'_>,
+        stream: Option<&Object<'_>>,
+        call: impl FnOnce(Buffer<'static>, &Stream) -> gpusluice::Result<gpusluice::Job> + Send,
+    ) -> PyResult<Job> {
+        let array = Array::on(buf, stream)?;
+        let (stream, buffer) = (array.stream(), array.keep(self.file.path())?);
+        buf.py().detach(|| call(buffer, &stream)).map(Job).or_raise()
+    }
+}
+
+#[pymethods]
+impl File {
+    /// Fills `buf` from `offset`, or raises EOFError. With `partial`, the receipt's `bytes` says how much there was.
+    #[pyo3(signature = (buf, offset = 0, *, partial = false))]
+    fn read_into(&self, buf: &Object<'_>, offset: i64, partial: bool) -> PyResult<Receipt> {
+        let offset = unsigned("offset", offset)?;
+        self.blocking(buf, |buf| if partial { self.file.read_up_to(buf, offset) } else { self.file.read_into(buf, offset) })
+    }
+
+    /// Writes all of `buf` at `offset`. `sync` makes it durable.
+    #[pyo3(signature = (buf, offset = 0))]
+    fn write(&self, buf: &Object<'_>, offset: i64) -> PyResult<Receipt> {
+        let offset = unsigned("offset", offset)?;
+        self.blocking(buf, |buf| self.file.write(buf, offset))
+    }
+
+    /// Reads `sizes[i]` bytes from `file_offsets[i]` to `buf_offsets[i]`, for every i. `sizes` may be one integer.
+    fn read_ranges(
+        &self,
+        buf: &Object<'_>,
+        file_offsets: &Object<'_>,
+        buf_offsets: &Object<'_>,
+        sizes: &Object<'_>,
+    ) -> PyResult<Receipt> {
+        let ranges = ranges(file_offsets, buf_offsets, sizes)?;
+        self.blocking(buf, |buf| self.file.read_ranges(buf, &ranges))
+    }
+
+    /// Writes `sizes[i]` bytes from `buf_offsets[i]` to `file_offsets[i]`, for every i. `sizes` may be one integer.
+    fn write_ranges(
+        &self,
+        buf: &Object<'_>,
+        file_offsets: &Object<'_>,
+        buf_offsets: &Object<'_>,
+        sizes: &Object<'_>,
+    ) -> PyResult<Receipt> {
+        let ranges = ranges(file_offsets, buf_offsets, sizes)?;
+        self.blocking(buf, |buf| self.file.write_ranges(buf, &ranges))
+    }
+
+    /// `read_into`, queued on `stream` (by default the current one of `buf`'s framework). Returns at once.
+    #[pyo3(signature = (buf, offset = 0, stream = None))]
+    fn read_into_async(&self, buf: &Object<'_>, offset: i64, stream: Option<&Object<'_>>) -> PyResult<Job> {
+        let offset = unsigned("offset", offset)?;
+        self.ordered(buf, stream, |buf, stream| self.file.read_into_async(buf, offset, stream))
+    }
+
+    /// `write`, queued on `stream`. Returns at once.
+    #[pyo3(signature = (buf, offset = 0, stream = None))]
+    fn write_async(&self, buf: &Object<'_>, offset: i64, stream: Option<&Object<'_>>) -> PyResult<Job> {
+        let offset = unsigned("offset", offset)?;
+        self.ordered(buf, stream, |buf, stream| self.file.write_async(buf, offset, stream))
+    }
+
+    /// `read_ranges`, queued on `stream`. The offsets and sizes are read now.
+    #[pyo3(signature = (buf, file_offsets, buf_offsets, sizes, stream = None))]
+    fn read_ranges_async(
+        &self,
+        buf: &Object<'_>,
+        file_offsets: &Object<'_>,
+        buf_offsets: &Object<'_>,
+        sizes: &Object<'_>,
+        stream: Option<&Object<'_>>,
+    ) -> PyResult<Job> {
+        let ranges = ranges(file_offsets, buf_offsets, sizes)?;
+        self.ordered(buf, stream, |buf, stream| self.file.read_ranges_async(buf, &ranges, stream))
+    }
+
+    /// `write_ranges`, queued on `stream`. The offsets and sizes are read now.
+    #[pyo3(signature = (buf, file_offsets, buf_offsets, sizes, stream = None))]
+    fn write_ranges_async(
+        &self,
+        buf: &Object<'_>,
+        file_offsets: &Object<'_>,
+        buf_offsets: &Object<'_>,
+        sizes: &Object<'_>,
+        stream: Option<&Object<'_>>,
+    ) -> PyResult<Job> {
+        let ranges = ranges(file_offsets, buf_offsets, sizes)?;
+        self.ordered(buf, stream, |buf, stream| self.file.write_ranges_async(buf, &ranges, stream))
+    }
+
+    /// Makes what has been written durable.
+    fn sync(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.file.sync()).or_raise()
+    }
+
+    /// Unpins the file's pages and keeps it open. It waits for running kernels.
+    fn release(&self, py: Python<'_>) {
+        py.detach(|| self.file.release());
+    }
+
+    /// Waits for its jobs, and raises the first error of one that nobody waited for. Closing again does nothing.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.file.close()).or_raise()
+    }
+
+    /// The file's length in bytes, now.
+    #[getter]
+    fn size(&self, py: Python<'_>) -> PyResult<u64> {
+        py.detach(|| self.file.len()).or_raise()
+    }
+
+    /// The bytes that its calls have moved so far. Another thread may poll it during a call.
+    #[getter]
+    fn progress(&self) -> u64 {
+        self.file.progress()
+    }
+
+    /// The path that was opened.
+    #[getter]
+    fn name(&self) -> &OsStr {
+        self.file.path().as_os_str()
+    }
+
+    /// The mode that it was opened in.
+    #[getter]
+    fn mode(&self) -> &str {
+        &self.mode
+    }
+
+    /// Whether it has been closed.
+    #[getter]
+    fn closed(&self) -> bool {
+        self.file.is_closed()
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(exception.py())
+    }
+
+    fn __repr__(&self) -> String {
+        let state = if self.closed() { " closed" } else { "" };
+        format!("<gpusluice.File {:?} mode={:?}{state}>", self.file.path(), self.mode)
+    }
+}

@@ -1,0 +1,51 @@
+//! Stream-ordered work, and waiting for it without shutting out Ctrl-C.
+
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+use crate::receipt::Receipt;
+use crate::settings::seconds;
+
+/// How long Ctrl-C may go unnoticed.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A stream-ordered read or write. It goes on, and keeps its array alive, whether or not this object is kept.
+#[pyclass(frozen, module = "gpusluice")]
+pub(crate) struct Job(pub(crate) gpusluice::Job);
+
+#[pymethods]
+impl Job {
+    /// Whether it has ended, well or badly.
+    fn done(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.done())
+    }
+
+    /// Waits for it, and returns its receipt or raises its error. After a timeout or Ctrl-C the job goes on.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Receipt> {
+        let timeout = timeout.map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;
+        let start = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(start.elapsed());
+            if let Some(outcome) = py.detach(|| self.0.wait_for(left.min(SIGNAL_INTERVAL))) {
+                return outcome.map(Receipt).or_raise();
+            }
+            py.check_signals()?;
+            if left <= SIGNAL_INTERVAL {
+                return Err(PyTimeoutError::new_err(format!("the job has not ended after {timeout:?}, and goes on")));
+            }
+        }
+    }
+}
+
+/// Waits for every job of the process. At exit this comes before the frameworks free their memory.
+#[pyfunction]
+pub(crate) fn finish_jobs(py: Python<'_>) -> PyResult<()> {
+    while !py.detach(|| gpusluice::finish_jobs(SIGNAL_INTERVAL)) {
+        py.check_signals()?;
+    }
+    Ok(())
+}

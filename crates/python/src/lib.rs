@@ -1,0 +1,34 @@
+//! `gpusluice._native`: the library's types for Python. Loading it makes no CUDA call and starts no thread.
+
+mod array;
+mod error;
+mod file;
+mod job;
+mod ranges;
+mod receipt;
+mod settings;
+mod stream;
+mod table;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::file::{File, open};
+    #[pymodule_export]
+    use crate::job::{Job, finish_jobs};
+    #[pymodule_export]
+    use crate::receipt::Receipt;
+    #[pymodule_export]
+    use crate::table::Table;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The bytes of host memory that gpusluice holds pinned in this process.
+    #[pyo3::pyfunction]
+    fn pinned_bytes() -> u64 {
+        gpusluice::pinned_bytes()
+    }
+}

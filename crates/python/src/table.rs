@@ -1,0 +1,124 @@
+//! The native half of `gpusluice.Table`. The Python half makes arrays in the caller's framework.
+
+use gpusluice::{Buffer, IdType, Ids, LayoutHint, TableOptions};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::array::{Array, Item};
+use crate::error::OrRaise;
+use crate::receipt::Receipt;
+use crate::settings::{self, named, size, unsigned};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyclass(frozen, module = "gpusluice._native")]
+pub(crate) struct Table(gpusluice::Table);
+
+fn id_type<'py>(array: &Array<'py>, ids: &Object<'py>) -> PyResult<IdType> {
+    match array.item(ids)? {
+        Item::Signed(4) => Ok(IdType::I32),
+        Item::Signed(8) => Ok(IdType::I64),
+        _ => Err(PyTypeError::new_err("ids must be int32 or int64")),
+    }
+}
+
+fn padded(buffer: Buffer<'_>, id_type: IdType, padding_id: Option<i64>) -> Ids<'_> {
+    let ids = Ids::new(buffer, id_type);
+    match padding_id {
+        Some(id) => ids.padding(id),
+        None => ids,
+    }
+}
+
+#[pymethods]
+impl Table {
+    #[new]
+    #[pyo3(signature = (path, *, device, cache, route, mode, pinned, row_bytes, dtype, shape, offset))]
+    #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
+    fn new(
+        path: &Object<'_>,
+        device: &str,
+        cache: &Object<'_>,
+        route: &str,
+        mode: &str,
+        pinned: Option<&Object<'_>>,
+        row_bytes: Option<&Object<'_>>,
+        dtype: Option<&str>,
+        shape: Option<Vec<i64>>,
+        offset: Option<&Object<'_>>,
+    ) -> PyResult<Self> {
+        let layout = LayoutHint {
+            row_bytes: row_bytes.map(|bytes| size("row_bytes", bytes)).transpose()?,
+            dtype: dtype.map(named).transpose()?,
+            shape: shape.map(|shape| shape.iter().map(|&extent| unsigned("an extent", extent)).collect()).transpose()?,
+            offset: offset.map(|offset| size("offset", offset)).transpose()?,
+        };
+        let mut options = TableOptions::new()
+            .device(named::<gpusluice::DeviceChoice>(device)?)
+            .cache(size("cache", cache)?)
+            .route(named(route)?)
+            .mode(named(mode)?)
+            .layout(layout);
+        if let Some(pinned) = pinned {
+            options = options.pinned(size("pinned", pinned)?);
+        }
+        let (py, path) = (path.py(), settings::path(path)?);
+        py.detach(|| options.open(path)).map(Self).or_raise()
+    }
+
+    #[getter]
+    fn shape(&self) -> Vec<u64> {
+        self.0.layout().shape().to_vec()
+    }
+
+    #[getter]
+    fn dtype(&self) -> &str {
+        self.0.layout().dtype().name()
+    }
+
+    #[getter]
+    fn row_bytes(&self) -> u64 {
+        self.0.layout().row_bytes()
+    }
+
+    #[getter]
+    fn device(&self) -> String {
+        self.0.device().to_string()
+    }
+
+    fn gather<'py>(&self, ids: &Object<'py>, out: &Object<'py>, padding_id: Option<i64>) -> PyResult<Receipt> {
+        let (id_array, out) = (Array::of(ids)?, Array::of(out)?);
+        let wanted = padded(id_array.lend(self.0.path())?, id_type(&id_array, ids)?, padding_id);
+        let out = out.lend(self.0.path())?;
+        ids.py().detach(|| self.0.gather(wanted, out)).map(Receipt).or_raise()
+    }
+
+    fn gather_async<'py>(
+        &self,
+        ids: &Object<'py>,
+        out: &Object<'py>,
+        padding_id: Option<i64>,
+        stream: Option<&Object<'py>>,
+    ) -> PyResult<()> {
+        let (id_array, out) = (Array::on(ids, stream)?, Array::on(out, stream)?);
+        let (id_type, stream, ids_stream) = (id_type(&id_array, ids)?, out.stream(), id_array.stream());
+        // Two frameworks each have a current stream of their own.
+        if ids_stream.device() == stream.device() && ids_stream.as_raw() != stream.as_raw() {
+            ids_stream.mark().and_then(|event| stream.wait_for(&event)).or_raise()?;
+        }
+        let (wanted, out) = (padded(id_array.keep(self.0.path())?, id_type, padding_id), out.keep(self.0.path())?);
+        ids.py().detach(|| self.0.gather_async(wanted, out, &stream)).or_raise()
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.check()).or_raise()
+    }
+
+    fn receipt(&self, py: Python<'_>) -> PyResult<Receipt> {
+        py.detach(|| self.0.receipt()).map(Receipt).or_raise()
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.close()).or_raise()
+    }
+}

@@ -1,0 +1,21 @@
+"""Moves data between storage and GPU memory, and proves which way it went.
+
+Importing this makes no CUDA call, starts no thread and imports no array framework.
+"""
+
+import atexit
+import os
+
+from gpusluice import _native
+from gpusluice._native import File, Job, Receipt, open, pinned_bytes
+from gpusluice._table import Table
+
+__all__ = ["File", "Job", "Receipt", "Table", "include_dir", "open", "pinned_bytes"]
+__version__: str = _native.VERSION
+
+atexit.register(_native.finish_jobs)
+
+
+def include_dir() -> str:
+    """The folder of the C++ headers, for `nvcc -I`, `cupy.RawKernel` and torch extensions."""
+    return os.path.join(os.path.dirname(os.path.abspath(__file__)), "include")

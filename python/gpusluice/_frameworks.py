@@ -1,0 +1,94 @@
+"""Arrays made in the caller's own framework, so that its allocator owns them.
+
+numpy is imported on first use, since importing it starts threads. torch and CuPy are used only where the caller's
+objects are theirs.
+"""
+
+import sys
+from typing import Any
+
+
+def _is(array: object, module: str, name: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def numpy_dtype(name: str) -> Any:
+    import numpy
+
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return numpy.dtype(getattr(ml_dtypes, name))
+    return numpy.dtype(name)
+
+
+def dtype_name(dtype: Any) -> str:
+    """numpy's name for a dtype of any framework."""
+    if isinstance(dtype, str):
+        return dtype
+    if _is(dtype, "torch", "dtype"):
+        return str(dtype).removeprefix("torch.")
+    import numpy
+
+    return str(numpy.dtype(dtype))
+
+
+def device_name(device: Any) -> str:
+    """`cpu` or `cuda:N` for a name, a GPU's number, a torch.device or a cupy.cuda.Device."""
+    number = getattr(device, "id", device)
+    return f"cuda:{number}" if isinstance(number, int) else str(device)
+
+
+def is_foreign(array: object) -> bool:
+    """Whether it is an array of a framework whose allocator we do not know, such as JAX."""
+    known = (("numpy", "ndarray"), ("numpy", "generic"), ("torch", "Tensor"), ("cupy", "ndarray"))
+    protocols = ("__dlpack__", "__cuda_array_interface__")
+    return not any(_is(array, *kind) for kind in known) and any(hasattr(array, name) for name in protocols)
+
+
+def contiguous_ids(ids: Any) -> Any:
+    """The ids as contiguous int32 or int64, in their own framework and on their own device."""
+    if _is(ids, "torch", "Tensor"):
+        kind = dtype_name(ids.dtype)
+        _require_integers(kind)
+        return (ids if kind == "int32" else ids.long()).contiguous()
+    if _is(ids, "cupy", "ndarray"):
+        with ids.device:
+            return _contiguous_ndarray(ids)
+    import numpy
+
+    if isinstance(ids, range):
+        return numpy.arange(ids.start, ids.stop, ids.step, dtype=numpy.int64)
+    array = numpy.asarray(ids)
+    if isinstance(ids, int | list | tuple) and (array.size == 0 or array.dtype.kind in "Of"):
+        # numpy makes floats of an empty list, and floats or objects of integers beyond 64 bits.
+        values = numpy.asarray(ids, dtype=object)
+        if all(isinstance(value, int | numpy.integer) for value in values.flat):
+            try:
+                array = values.astype(numpy.int64)
+            except OverflowError:
+                raise IndexError(f"id {max(values.flat, key=abs)} is out of range") from None
+    return _contiguous_ndarray(array)
+
+
+def _contiguous_ndarray(ids: Any) -> Any:
+    _require_integers(ids.dtype.name)
+    return ids.astype("int32" if ids.dtype.name == "int32" else "int64", order="C", copy=False)
+
+
+def _require_integers(dtype: str) -> None:
+    if not dtype.startswith(("int", "uint")):
+        raise TypeError(f"ids must be integers, not {dtype}")
+
+
+def empty_beside(ids: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    """An array in the framework and on the device of what `contiguous_ids` returned."""
+    if _is(ids, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if not hasattr(torch, dtype):
+            raise TypeError(f"torch has no dtype {dtype}; use numpy ids, or pass out=")
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=ids.device)
+    if _is(ids, "cupy", "ndarray"):
+        with ids.device:
+            return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
+    return sys.modules["numpy"].empty(shape, numpy_dtype(dtype))

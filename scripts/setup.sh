@@ -1,0 +1,41 @@
+# Sourced by the other scripts: finds or installs what they need, as an ordinary user.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+fail() {
+    echo "$0: $*" >&2
+    exit 1
+}
+
+need_rust() {
+    command -v "${CXX:-c++}" >/dev/null ||
+        fail "a C++ compiler is needed: install g++ (apt install g++, or dnf install gcc-c++) and run this again"
+    PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+    if ! cargo --version >/dev/null 2>&1; then
+        echo "There is no Rust toolchain. Installing one with rustup, under your home folder." >&2
+        curl --proto '=https' --tlsv1.2 -fsS --connect-timeout 20 https://sh.rustup.rs | sh -s -- -y --no-modify-path ||
+            fail "rustup could not be fetched: install Rust 1.88 or later (https://rustup.rs) and run this again"
+    fi
+}
+
+# Activates .venv, with the pinned tools in it.
+need_python() {
+    local venv=$root/.venv pinned=$root/scripts/requirements.txt python
+    if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+        for python in "${PYTHON:-python3}" python3.14 python3.13 python3.12 python3.11 ""; do
+            "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+        done
+        [ -n "$python" ] || fail "Python 3.11 or later is needed: install it, or name it in PYTHON"
+        "$python" -m venv --clear "$venv" || fail "cannot make $venv: on Debian and Ubuntu, install python3-venv"
+    fi
+    export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+    if ! cmp -s "$pinned" "$venv/requirements.txt"; then
+        python -m pip install --quiet --requirement "$pinned"
+        cp "$pinned" "$venv/requirements.txt"
+    fi
+}
+
+# Builds the module and the command in the given cargo profile, and installs them into .venv.
+install_package() {
+    SETUPTOOLS_RUST_CARGO_PROFILE=$1 python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall "$root"
+}
