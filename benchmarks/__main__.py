@@ -21,7 +21,9 @@ ROWS = {row.name: row for family in (bulk, gather) for row in family.ROWS}
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {' '.join(ROWS)}, or a family's letter; default all")
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"of {' '.join(ROWS)}, or a family's letter; default all"
+    )
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--dir", type=Path, help="keep the data files here and reuse them; default a scratch folder")
     parser.add_argument("--scale", type=float, help="of the targets' sizes; default 1 on a GPU and 1/32 without")

@@ -214,7 +214,9 @@ def one_small_read(rig: Rig) -> Result:
     def turn(reader: Callable[[Any], Any], pages: list[Any], seed: int, number: int) -> Sample:
         # No contender finds its bytes in the processor's cache because another has just read them.
         offsets, expected = scattered(rig, count, size, seed * rig.rounds + number)
-        return rig.checked(to, expected, partial(rig.time, partial(reader, list(zip(pages, offsets.tolist(), strict=True)))))
+        return rig.checked(
+            to, expected, partial(rig.time, partial(reader, list(zip(pages, offsets.tolist(), strict=True))))
+        )
 
     contenders: dict[str, Contender] = {}
     with gs.open(warm_file(rig)) as file, ExitStack() as stack:
@@ -257,7 +259,9 @@ def stream_ordered(rig: Rig) -> Result:
         result = Result(in_turn(rig.rounds, contenders), len(rig.truth))
     if returns:
         result.notes["the call returns in, ms"] = statistics.median(returns) * 1e3
-    result.ratios.append(Ratio("1 ms over the call's time", 1e-3 / statistics.median(returns) if returns else None, 1, None))
+    result.ratios.append(
+        Ratio("1 ms over the call's time", 1e-3 / statistics.median(returns) if returns else None, 1, None)
+    )
     result.speed("KvikIO, 16 threads", floor=0.6, aim=1.1)
     return result
 

@@ -46,7 +46,9 @@ class Result:
 
     def thrift(self, peer: str, floor: float) -> None:
         ours, theirs = self.series[US].cpu_seconds, self.series[peer].cpu_seconds if peer in self.series else None
-        self.ratios.append(Ratio(f"CPU time of {peer} over ours", theirs / ours if theirs and ours else None, floor, None))
+        self.ratios.append(
+            Ratio(f"CPU time of {peer} over ours", theirs / ours if theirs and ours else None, floor, None)
+        )
 
     def _figure(self, seconds: float) -> float:
         rate = self.amount / seconds

@@ -88,5 +88,7 @@ class Rig:
         """Builds one of the C++ programs beside this file."""
         source, program = Path(__file__).with_name(f"{name}.cpp"), self.folder / name
         if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
-            subprocess.run([os.environ.get("CXX", "c++"), "-O1", "-std=c++17", source, "-o", program, *flags], check=True)
+            subprocess.run(
+                [os.environ.get("CXX", "c++"), "-O1", "-std=c++17", source, "-o", program, *flags], check=True
+            )
         return program

@@ -75,7 +75,11 @@ def main() -> None:
     (bundle / "built-in").write_text(f"{ROOT}\n")
     copy(ROOT / "scripts/bundle-run", bundle / "run")
     for artifact in artifacts:
-        crate, name, kind = Path(artifact["manifest_path"]).parent.name, artifact["target"]["name"], artifact["target"]["kind"][0]
+        crate, name, kind = (
+            Path(artifact["manifest_path"]).parent.name,
+            artifact["target"]["name"],
+            artifact["target"]["kind"][0],
+        )
         if crate == "python":
             if kind == "cdylib" and not artifact["profile"]["test"]:
                 module = artifact["filenames"][0]

@@ -115,7 +115,7 @@ class Table:
     def _require_dtype(self, out: Any) -> None:
         """Rows are copied, never converted, so only plain bytes may stand in for their type."""
         given = _frameworks.dtype_name(getattr(out, "dtype", "uint8"))
-        if given != self._dtype and "uint8" not in (given, self._dtype):
+        if given not in (self._dtype, "uint8") and self._dtype != "uint8" and given != str(self.dtype):
             raise ValueError(f"{self._name}: out has the dtype {given}, and the table {self._dtype}")
 
     def check(self) -> None:

@@ -18,21 +18,25 @@ type Object<'py> = Bound<'py, PyAny>;
 /// Opens a file for transfers to and from GPU or host memory.
 ///
 /// `mode` is "r", "r+", "w" or "x". `route` is "auto", or a route that is used or else the call fails. `pinned` is the
-/// budget for pinned pages, `threads` the most threads that one call uses, and `deadline` the seconds without progress
-/// after which a call gives up.
+/// budget for pinned pages, `staging` a limit on pinned staging of the file's own, `threads` the most threads that one
+/// call uses, and `deadline` the seconds for which a job may hold its stream without moving a byte.
 #[pyfunction]
-#[pyo3(signature = (path, mode = "r", *, route = "auto", pinned = None, threads = None, deadline = None))]
+#[pyo3(signature = (path, mode = "r", *, route = "auto", pinned = None, staging = None, threads = None, deadline = None))]
 pub(crate) fn open(
     path: &Object<'_>,
     mode: &str,
     route: &str,
     pinned: Option<&Object<'_>>,
+    staging: Option<&Object<'_>>,
     threads: Option<i64>,
     deadline: Option<f64>,
 ) -> PyResult<File> {
     let mut options = FileOptions::new().mode(named(mode)?).route(named(route)?);
     if let Some(pinned) = pinned {
         options = options.pinned(size("pinned", pinned)?);
+    }
+    if let Some(staging) = staging {
+        options = options.staging(size("staging", staging)?);
     }
     if let Some(threads) = threads {
         options = options.threads(unsigned("threads", threads)? as usize);
@@ -157,7 +161,7 @@ impl File {
         self.ordered(buf, stream, |buf, stream| self.file.write_ranges_async(buf, &ranges, stream))
     }
 
-    /// Makes what has been written durable.
+    /// Waits for its jobs, and makes what has been written durable.
     fn sync(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.file.sync()).or_raise()
     }

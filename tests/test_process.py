@@ -1,0 +1,116 @@
+"""The package in a process of its own: import, exit, fork, signals, and what the wheel carries."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import gpusluice as gs
+from frameworks import same
+
+
+def run(program, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=40)
+    assert ended.returncode == 0, ended.stderr
+    return ended
+
+
+def test_import_loads_no_framework_and_no_driver_and_starts_no_thread():
+    run("""
+        import os, sys
+        import gpusluice
+        assert not {"torch", "cupy", "numpy"} & set(sys.modules)
+        assert len(os.listdir("/proc/self/task")) == 1
+        assert "libcuda" not in open("/proc/self/maps").read()
+    """)
+
+
+def test_jobs_that_are_pending_at_exit_finish(tmp_path, path, data):
+    program = """
+        import sys, gpusluice as gs
+        data, file = open(sys.argv[1], "rb").read(), gs.open(sys.argv[2], "w")
+        for copy in range(4):
+            file.write_async(data, copy * len(data))
+    """
+    assert run(program, path, tmp_path / "out").stderr == ""
+    assert same(np.fromfile(tmp_path / "out", np.uint8), np.tile(data, 4))
+
+
+def test_a_forked_child_reads_into_host_memory(path):
+    program = """
+        import os, sys, gpusluice as gs
+        data, file = open(sys.argv[1], "rb").read(), gs.open(sys.argv[1])
+
+        def check(file):
+            first, second = bytearray(len(data)), bytearray(len(data))
+            file.read_into(first)
+            file.read_into_async(second).wait()
+            assert first == second == data
+
+        check(file)
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        else:
+            check(gs.open(sys.argv[1]))
+        check(file)
+        file.close()
+    """
+    run(program, path)
+
+
+def test_a_wait_gives_way_to_a_timeout_and_to_ctrl_c_and_the_job_goes_on(path):
+    program = """
+        import os, signal, sys, gpusluice as gs
+        file, buffer = gs.open(sys.argv[1]), bytearray(16 << 20)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        # Minutes of work stand before the last job, and the process leaves without waiting for them.
+        jobs = [file.read_into_async(buffer) for _ in range(50_000)]
+        try:
+            jobs[-1].wait(timeout=0.01)
+        except TimeoutError:
+            print("timed out")
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            jobs[-1].wait()
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(jobs[-1].done(), jobs[0].wait().bytes, flush=True)
+        os._exit(0)
+    """
+    assert run(program, path).stdout.splitlines() == ["timed out", "interrupted", f"False {16 << 20}"]
+
+
+def test_other_threads_run_during_a_call(path):
+    program = """
+        import sys, threading, gpusluice as gs
+        file, buffer, seen = gs.open(sys.argv[1]), bytearray(16 << 20), []
+        # From here on, this thread gives up the interpreter only where a call does so itself.
+        sys.setswitchinterval(1000)
+        go = threading.Event()
+        threading.Thread(target=lambda: seen.append(go.wait())).start()
+        go.set()
+        for _ in range(200):
+            if not seen:
+                file.read_into(buffer)
+        assert seen
+    """
+    run(program, path)
+
+
+def test_the_headers_are_those_of_the_library():
+    def files(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    assert files(Path(gs.include_dir())) == files(Path(__file__).parent.parent / "crates/gpusluice/include") != {}
+
+
+def test_the_command_and_the_package_have_one_version():
+    from importlib.metadata import version
+
+    command = os.environ.get("GPUSLUICE", Path(sys.executable).with_name("gpusluice"))
+    printed = subprocess.run([command, "--version"], capture_output=True, text=True, check=True).stdout
+    assert printed.split()[-1] == gs.__version__ == version("gpusluice")
