@@ -5,7 +5,7 @@ import numpy as np
 SOURCE = r"""
 __device__ unsigned long long now() {
     unsigned long long nanoseconds;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(nanoseconds));
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     return nanoseconds;
 }
 
@@ -16,7 +16,7 @@ extern "C" __global__ void hold(volatile int* open, volatile int* expired, unsig
             return;
         }
 }
-""".replace("%globaltimer", "%%globaltimer")
+"""
 
 
 class Gate:
