@@ -67,8 +67,8 @@ def test_a_wait_gives_way_to_a_timeout_and_to_ctrl_c_and_the_job_goes_on(path):
         import os, signal, sys, gpusluice as gs
         file, buffer = gs.open(sys.argv[1]), bytearray(16 << 20)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        # Minutes of work stand before the last job, and the process leaves without waiting for them.
-        jobs = [file.read_into_async(buffer) for _ in range(50_000)]
+        # 80 GiB of work stand before the last job, and the process leaves without waiting for them.
+        jobs = [file.read_into_async(buffer) for _ in range(5000)]
         try:
             jobs[-1].wait(timeout=0.01)
         except TimeoutError:

@@ -43,7 +43,6 @@ class Table:
         )
         self._shape = tuple(self._table.shape)
         self._dtype = self._table.dtype
-        self._closed = False
 
     @property
     def name(self) -> str:
@@ -73,7 +72,7 @@ class Table:
     @property
     def closed(self) -> bool:
         """Whether it has been closed."""
-        return self._closed
+        return self._table.closed
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -128,7 +127,6 @@ class Table:
 
     def close(self) -> None:
         """Waits for its work, raises what `check` would, and unpins the file. Closing again does nothing."""
-        self._closed = True
         self._table.close()
 
     def __enter__(self) -> Self:

@@ -85,7 +85,10 @@ impl File {
     #[pyo3(signature = (buf, offset = 0, *, partial = false))]
     fn read_into(&self, buf: &Object<'_>, offset: i64, partial: bool) -> PyResult<Receipt> {
         let offset = unsigned("offset", offset)?;
-        self.blocking(buf, |buf| if partial { self.file.read_up_to(buf, offset) } else { self.file.read_into(buf, offset) })
+        self.blocking(
+            buf,
+            |buf| if partial { self.file.read_up_to(buf, offset) } else { self.file.read_into(buf, offset) },
+        )
     }
 
     /// Writes all of `buf` at `offset`. `sync` makes it durable.

@@ -15,7 +15,8 @@ pub(crate) fn ranges(
     buf_offsets: &Bound<'_, PyAny>,
     sizes: &Bound<'_, PyAny>,
 ) -> PyResult<Vec<ByteRange>> {
-    let (file_offsets, buf_offsets) = (Column::of("file_offsets", file_offsets)?, Column::of("buf_offsets", buf_offsets)?);
+    let (file_offsets, buf_offsets) =
+        (Column::of("file_offsets", file_offsets)?, Column::of("buf_offsets", buf_offsets)?);
     let mut ranges = zeroed(file_offsets.len, ByteRange { file_offset: 0, buffer_offset: 0, len: 0 })?;
     file_offsets.store(&mut ranges, |range, value| range.file_offset = value)?;
     buf_offsets.store(&mut ranges, |range, value| range.buffer_offset = value)?;
@@ -46,7 +47,8 @@ struct Column<'a, 'py> {
 
 impl<'a, 'py> Column<'a, 'py> {
     fn of(name: &'static str, object: &'a Bound<'py, PyAny>) -> PyResult<Self> {
-        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyRange>() {
+        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyRange>()
+        {
             return Ok(Self { name, len: object.len()?, object, array: None });
         }
         let array = Description::of(object, None)?;
@@ -99,7 +101,10 @@ impl<'a, 'py> Column<'a, 'py> {
             let (to, len) = (on_host.as_mut_ptr() as u64, on_host.len());
             let (stream, from) = (array.earlier_work(), array.address.wrapping_add_signed(last.min(0) as i64));
             // SAFETY: from the array's lowest element to its highest, and both sides outlive the wait.
-            self.object.py().detach(|| unsafe { stream.copy(to, from, len) }.and_then(|()| stream.spin())).or_raise()?;
+            self.object
+                .py()
+                .detach(|| unsafe { stream.copy(to, from, len) }.and_then(|()| stream.spin()))
+                .or_raise()?;
             first = on_host[last.min(0).unsigned_abs()..].as_ptr();
         }
         for (position, range) in ranges.iter_mut().enumerate() {

@@ -50,7 +50,9 @@ impl Table {
         let layout = LayoutHint {
             row_bytes: row_bytes.map(|bytes| size("row_bytes", bytes)).transpose()?,
             dtype: dtype.map(named).transpose()?,
-            shape: shape.map(|shape| shape.iter().map(|&extent| unsigned("an extent", extent)).collect()).transpose()?,
+            shape: shape
+                .map(|shape| shape.iter().map(|&extent| unsigned("an extent", extent)).collect())
+                .transpose()?,
             offset: offset.map(|offset| size("offset", offset)).transpose()?,
         };
         let mut options = TableOptions::new()
@@ -84,6 +86,11 @@ impl Table {
     #[getter]
     fn device(&self) -> String {
         self.0.device().to_string()
+    }
+
+    #[getter]
+    fn closed(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.is_closed())
     }
 
     fn gather<'py>(&self, ids: &Object<'py>, out: &Object<'py>, padding_id: Option<i64>) -> PyResult<Receipt> {

@@ -46,17 +46,12 @@ impl<'py> Description<'py> {
     /// Asks by each protocol in turn. `stream` is the CUDA stream that will use the data, if not the default one.
     pub(crate) fn of(object: &Bound<'py, PyAny>, stream: Option<usize>) -> PyResult<Self> {
         // A protocol may be unable to name the element type, or the device, where the next one can.
-        let mut first_refusal = None;
-        let mut ask = |answer: PyResult<_>| {
-            answer.unwrap_or_else(|refusal| {
-                first_refusal.get_or_insert(refusal);
-                None
-            })
-        };
+        let mut refusal = None;
+        let mut ask = |answer: PyResult<_>| answer.map_err(|error| refusal = Some(error)).ok().flatten();
         let found = ask(protocol::describe(object))
             .or_else(|| ask(dlpack::describe(object, stream)))
             .or_else(|| ask(interface::describe(object)));
-        found.ok_or_else(|| first_refusal.unwrap_or_else(|| not_an_array(object)))
+        found.ok_or_else(|| refusal.unwrap_or_else(|| not_an_array(object)))
     }
 
     /// The stream whose earlier work may still use the memory.

@@ -81,7 +81,9 @@ pub(super) fn describe<'py>(object: &Bound<'py, PyAny>, stream: Option<usize>) -
         place: match tensor.device_type {
             CPU | CUDA_HOST => Place::Host,
             CUDA | CUDA_MANAGED => cuda_place(address, &shape, tensor.device_id.try_into().ok())?,
-            other => return Err(PyTypeError::new_err(format!("DLPack device type {other} is neither the CPU nor CUDA"))),
+            other => {
+                return Err(PyTypeError::new_err(format!("DLPack device type {other} is neither the CPU nor CUDA")));
+            }
         },
         // What is read into a copy would be lost.
         writable: flags & (READ_ONLY | IS_COPY) == 0,

@@ -64,15 +64,22 @@ fn torch<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
         (Place::Host, Stream::default_of(Device::Cpu))
     } else {
         let device = tensor.getattr("device")?;
-        return Err(PyTypeError::new_err(format!("the tensor is on {device}, and must be on the CPU or a CUDA device")));
+        return Err(PyTypeError::new_err(format!(
+            "the tensor is on {device}, and must be on the CPU or a CUDA device"
+        )));
     };
     if tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()? {
-        return Err(invalid("the tensor is a conjugate view, whose memory differs from its values; use resolve_conj()"));
+        return Err(invalid(
+            "the tensor is a conjugate view, whose memory differs from its values; use resolve_conj()",
+        ));
     }
     // A sparse tensor is not contiguous, and has no address to ask for.
     let contiguous = tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?;
     let (address, len) = match contiguous {
-        true => (tensor.call_method0(intern!(py, "data_ptr"))?.extract()?, tensor.getattr(intern!(py, "nbytes"))?.extract()?),
+        true => (
+            tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
+            tensor.getattr(intern!(py, "nbytes"))?.extract()?,
+        ),
         false => (0, 0),
     };
     let owner = tensor.clone();
@@ -83,7 +90,8 @@ fn torch_stream(ordinal: &Bound<'_, PyAny>) -> PyResult<usize> {
     // What torch's own compiler calls. The public way builds an object in Python, and takes microseconds.
     static RAW: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
     let py = ordinal.py();
-    match RAW.get_or_init(py, || Some(py.import("torch._C").ok()?.getattr("_cuda_getCurrentRawStream").ok()?.unbind())) {
+    match RAW.get_or_init(py, || Some(py.import("torch._C").ok()?.getattr("_cuda_getCurrentRawStream").ok()?.unbind()))
+    {
         Some(raw) => raw.bind(py).call1((ordinal,))?.extract(),
         None => py.import("torch.cuda")?.call_method1("current_stream", (ordinal,))?.getattr("cuda_stream")?.extract(),
     }

@@ -54,7 +54,8 @@ pub(super) fn is_read_only(object: &Bound<'_, PyAny>) -> bool {
 
 /// Reads a type such as `<i8` or `<M8[ns]`, and gives its width too.
 fn item(typestr: &str) -> PyResult<(Item, usize)> {
-    let width = typestr.get(2..).and_then(|rest| rest.split('[').next()?.parse::<u32>().ok()).map(|width| width as usize);
+    let width =
+        typestr.get(2..).and_then(|rest| rest.split('[').next()?.parse::<u32>().ok()).map(|width| width as usize);
     match (typestr.as_bytes(), width) {
         ([_, b'O', ..], _) => Err(holds_objects()),
         ([b'<' | b'|' | b'=', b'i', ..], Some(bytes)) => Ok((Item::Signed(bytes), bytes)),

@@ -100,7 +100,9 @@ impl<'py> Array<'py> {
             "the array has no memory of its own"
         } else {
             // SAFETY: the framework vouches for the range while the owner lives.
-            return Ok(unsafe { Buffer::from_raw(self.address, self.len, self.place, self.writable) }.after(self.stream()));
+            return Ok(
+                unsafe { Buffer::from_raw(self.address, self.len, self.place, self.writable) }.after(self.stream())
+            );
         };
         Err(Error::invalid(fault).on(file)).or_raise()
     }
