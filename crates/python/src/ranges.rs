@@ -101,10 +101,8 @@ impl<'a, 'py> Column<'a, 'py> {
             let (to, len) = (on_host.as_mut_ptr() as u64, on_host.len());
             let (stream, from) = (array.earlier_work(), array.address.wrapping_add_signed(last.min(0) as i64));
             // SAFETY: from the array's lowest element to its highest, and both sides outlive the wait.
-            self.object
-                .py()
-                .detach(|| unsafe { stream.copy(to, from, len) }.and_then(|()| stream.spin()))
-                .or_raise()?;
+            let copy = || unsafe { stream.copy(to, from, len) }.and_then(|()| stream.spin());
+            self.object.py().detach(copy).or_raise()?;
             first = on_host[last.min(0).unsigned_abs()..].as_ptr();
         }
         for (position, range) in ranges.iter_mut().enumerate() {
