@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,7 @@ def timed(work: Callable[[], Any], settle: Callable[[], None]) -> Sample:
 @dataclass
 class Series:
     samples: list[Sample] = field(default_factory=list)
+    failure: str | None = None
 
     @property
     def seconds(self) -> float:
@@ -45,10 +47,17 @@ Contender = Callable[[int], Sample] | None
 
 
 def in_turn(rounds: int, contenders: dict[str, Contender]) -> dict[str, Series]:
-    """Runs each contender once a round, so that a drift of the machine meets them all alike."""
-    results: dict[str, Series] = {}
+    """Runs each contender once a round, so that a drift of the machine meets them all alike.
+
+    One that fails drops out, and the others are still measured.
+    """
+    results = {name: Series() for name, contender in contenders.items() if contender}
     for number in range(rounds):
         for name, contender in contenders.items():
-            if contender:
-                results.setdefault(name, Series()).samples.append(contender(number))
+            try:
+                if contender and not results[name].failure:
+                    results[name].samples.append(contender(number))
+            except Exception as error:
+                traceback.print_exc()
+                results[name] = Series(failure=f"{name}: {type(error).__name__}: {error}")
     return results

@@ -1,5 +1,6 @@
 """The peers, each as its users would call it. One that is not installed is None, and its ratios go unmeasured."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -22,9 +23,11 @@ printf 'I:1\\nE:ID_FS_USAGE=filesystem\\nE:ID_FS_TYPE=%s\\n' "$(findmnt -no FSTY
 @cache
 def kvikio() -> Any:
     try:
+        # It needs the driver even for host memory.
+        ctypes.CDLL("libcuda.so.1")
         import kvikio.defaults
     except (ImportError, OSError, RuntimeError) as error:
-        print(f"KvikIO cannot be imported: {error}", flush=True)
+        print(f"KvikIO cannot be used: {error}", flush=True)
         return None
     return kvikio
 

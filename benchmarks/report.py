@@ -40,12 +40,16 @@ class Result:
     ratios: list[Ratio] = field(default_factory=list)
     notes: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._failures = [series.failure for series in self.series.values() if series.failure]
+        self.series = {name: series for name, series in self.series.items() if not series.failure}
+
     def speed(self, peer: str, floor: float | None = None, aim: float | None = None, us: str = US) -> None:
-        value = self.series[peer].seconds / self.series[us].seconds if peer in self.series else None
+        value = self.series[peer].seconds / self.series[us].seconds if {peer, us} <= set(self.series) else None
         self.ratios.append(Ratio(f"speed over {peer}", value, floor, aim))
 
     def thrift(self, peer: str, floor: float) -> None:
-        ours, theirs = self.series[US].cpu_seconds, self.series[peer].cpu_seconds if peer in self.series else None
+        ours, theirs = (self.series.get(name, Series()).cpu_seconds for name in (US, peer))
         self.ratios.append(
             Ratio(f"CPU time of {peer} over ours", theirs / ours if theirs and ours else None, floor, None)
         )
@@ -65,7 +69,8 @@ class Result:
             for name, series in self.series.items()
         }
         ratios = [{**asdict(ratio), "status": ratio.status} for ratio in self.ratios]
-        return {"unit": self.unit, "contenders": contenders, "notes": self.notes, "ratios": ratios}
+        error = {"error": "; ".join(self._failures)} if self._failures else {}
+        return {"unit": self.unit, "contenders": contenders, "notes": self.notes, "ratios": ratios, **error}
 
 
 @dataclass
@@ -98,10 +103,9 @@ def _verdicts(result: dict[str, Any]) -> list[str]:
     def times(value: float | None) -> str:
         return "-" if value is None else f"{value:.3g}x"
 
-    if "error" in result:
-        return [f"FAILED: {result['error']}"]
-    return [
+    failure = [f"FAILED: {result['error']}"] if "error" in result else []
+    return failure + [
         f"{ratio['what']:<44}{times(ratio['value']):>8}  floor {times(ratio['floor']):<6} aim {times(ratio['aim']):<6} "
         + ratio["status"]
-        for ratio in result["ratios"]
+        for ratio in result.get("ratios", [])
     ]

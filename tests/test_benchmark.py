@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.measure import Sample, Series
+from benchmarks.measure import Sample, Series, in_turn
 from benchmarks.report import US, Result
 from benchmarks.rig import Rig
 
@@ -34,3 +34,14 @@ def test_ratios_are_of_medians_and_a_missing_peer_is_not_a_pass():
     for peer, floor, aim in [("peer", 4, 5), ("peer", 3, 5), ("peer", 1, 3), ("absent", 1, 2)]:
         result.speed(peer, floor, aim)
     assert [ratio.status for ratio in result.ratios] == ["BELOW FLOOR", "floor met", "aim met", "not measured"]
+
+
+def test_a_contender_that_fails_is_reported_and_gives_no_ratio():
+    def failing(number):
+        return Sample(1 / (1 - number))
+
+    result = Result(in_turn(3, {US: lambda _: Sample(1), "peer": failing}), 1)
+    result.speed("peer", floor=1)
+    shown = result.to_dict()
+    assert (list(shown["contenders"]), shown["ratios"][0]["status"]) == ([US], "not measured")
+    assert "peer: ZeroDivisionError" in shown["error"]
