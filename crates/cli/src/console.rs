@@ -18,6 +18,10 @@ impl Console {
         Self { json }
     }
 
+    pub(crate) fn is_json(&self) -> bool {
+        self.json
+    }
+
     /// Prints a result: `value` as one line under `--json`, else `text`.
     pub(crate) fn result(&self, value: &impl Serialize, text: impl Display) -> Outcome<()> {
         let line = if self.json { serde_json::to_string(value).map_err(Failure::failed)? } else { text.to_string() };
@@ -29,6 +33,11 @@ impl Console {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Prints on standard error what would spoil the data on standard output.
+    pub(crate) fn aside(&self, text: impl Display) {
+        let _ = writeln!(io::stderr(), "{text}");
     }
 
     /// Prints a complaint on standard error.

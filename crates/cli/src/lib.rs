@@ -1,9 +1,11 @@
 //! The `gpusluice` command, as a library so that other packages can ship it too.
-#![allow(dead_code, unreachable_code)]
 
 mod commands;
 mod console;
 mod exit;
+mod options;
+mod outputs;
+mod progress;
 
 use std::ffi::OsString;
 

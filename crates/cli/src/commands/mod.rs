@@ -1,13 +1,28 @@
 //! One file a command: its arguments, and a `run` that hands them to the library.
 
+mod bench;
+mod gather;
+mod pack;
+mod read;
+
 use crate::console::Console;
 use crate::exit::Outcome;
 
 #[derive(Debug, clap::Subcommand)]
-pub(crate) enum Command {}
+pub(crate) enum Command {
+    Bench(bench::Args),
+    Read(read::Args),
+    Gather(gather::Args),
+    Pack(pack::Args),
+}
 
 impl Command {
-    pub(crate) fn run(self, _console: &Console) -> Outcome {
-        match self {}
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        match self {
+            Self::Bench(args) => args.run(console),
+            Self::Read(args) => args.run(console),
+            Self::Gather(args) => args.run(console),
+            Self::Pack(args) => args.run(console),
+        }
     }
 }

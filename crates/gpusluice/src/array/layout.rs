@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use super::npy::{self, Header, array_bytes, tuple};
 use super::{Dtype, malformed};
-use crate::{Error, Result};
+use crate::{Error, Mode, Result};
 
 /// What the caller says about a table. A raw file needs some of it; a .npy file needs none, and must agree with it.
 #[derive(Clone, Debug, Default)]
@@ -70,6 +71,11 @@ impl Layout {
             return Err(malformed(format!("the file is cut short: it has {len} bytes, and {layout} needs {end}")));
         }
         Ok(layout)
+    }
+
+    /// [`Layout::of`] the file at `path`.
+    pub fn of_path(path: impl AsRef<Path>, hint: &LayoutHint) -> Result<Self> {
+        Self::of(&Mode::Read.open(path.as_ref())?, hint).map_err(|error| error.on(path.as_ref()))
     }
 
     fn of_npy(header: Header, hint: &LayoutHint) -> Result<Self> {

@@ -1,0 +1,86 @@
+//! Each route's reads, warm or cold.
+
+use gpusluice::RouteRequest::{Auto, Buffered, Mapped, Odirect};
+use gpusluice::{Error, ErrorKind, File, Result, RouteRequest, Stream};
+
+use crate::disk::Direction;
+use crate::sampling::{Sample, repeat};
+use crate::{Bench, Measurement, Report, Skipped, State};
+
+impl Bench<'_> {
+    pub(crate) fn reads(&self, state: State, report: &mut Report) -> Result<()> {
+        let work = format!("read {state}");
+        if let Err(reason) = self.enter(state) {
+            if self.settings.state.is_some() {
+                return Err(reason);
+            }
+            report.skipped.push(Skipped { work, requested: self.settings.route, reason: reason.kind().to_string() });
+            return Ok(());
+        }
+        let usual = if state == State::Warm { [Auto, Mapped, Buffered] } else { [Auto, Odirect, Buffered] };
+        let routes = self.routes(&usual);
+        for &route in &routes {
+            (self.stage)(&format!("{work}, {route}"));
+            let samples = repeat(self.settings.runs, || self.read_once(state, route, None, report));
+            self.record(&work, route, samples.map(|samples| Measurement::of(&work, Some(state), samples)), report)?;
+        }
+        if state == State::Warm && routes[0] != Odirect {
+            // What a program pays that keeps its file open, and with it the pinned pages.
+            (self.stage)("read again");
+            let file = self.options(routes[0]).open(self.subject.path())?;
+            self.requests(false, None).issue(Direction::Read, &file, &self.memory)?;
+            let samples = repeat(self.settings.runs, || self.read_once(state, routes[0], Some(&file), report))?;
+            file.close()?;
+            report.results.push(Measurement::of("read again", Some(state), samples));
+        }
+        Ok(())
+    }
+
+    /// Keeps a result, or the reason why a route that the user did not ask for cannot be used here.
+    pub(crate) fn record(
+        &self,
+        work: &str,
+        requested: RouteRequest,
+        measured: Result<Measurement>,
+        report: &mut Report,
+    ) -> Result<()> {
+        match measured {
+            Ok(measurement) => report.results.push(measurement),
+            Err(error) => match error.kind() {
+                ErrorKind::RouteUnavailable { reason, detail, .. } if requested != self.settings.route => {
+                    report.skipped.push(Skipped {
+                        work: work.into(),
+                        requested,
+                        reason: format!("{detail} ({reason})"),
+                    });
+                }
+                _ => return Err(error),
+            },
+        }
+        Ok(())
+    }
+
+    fn enter(&self, state: State) -> Result<f64> {
+        // Pages stay in the cache for as long as a closed file's registration waits to be released.
+        gpusluice::device::release_retired();
+        self.subject.enter(state).map_err(|why| Error::io(format!("make the file {state}"), std::io::Error::other(why)))
+    }
+
+    fn read_once(&self, state: State, route: RouteRequest, open: Option<&File>, report: &Report) -> Result<Sample> {
+        let requests =
+            self.requests(state == State::Cold || route == Odirect, report.ceilings.disk_random_read.as_ref());
+        // Otherwise a read that moved nothing would pass the check on the bytes of the run before.
+        let stream = Stream::default_of(self.memory.device());
+        // SAFETY: inside the allocation, which outlives the wait.
+        unsafe { stream.fill(self.memory.address(), 0xa5, requests.bytes()) }?;
+        stream.synchronize()?;
+        let (resident, path) = (self.enter(state)?, self.subject.path());
+        let read = |file: &File| requests.issue(Direction::Read, file, &self.memory);
+        let sample = Sample::of(requests.count(), || match open {
+            Some(file) => Ok((read(file)?, None)),
+            None => self.options(route).open(path).and_then(|file| Ok((read(&file)?, Some(file)))),
+        })?;
+        requests.check_read(&self.memory, &self.subject.bytes)?;
+        Ok(Sample { resident: Some(resident), ..sample })
+    }
+}

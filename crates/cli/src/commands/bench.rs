@@ -1,0 +1,76 @@
+//! `gpusluice bench`.
+
+use std::path::PathBuf;
+
+use gpusluice_bench::{Settings, State};
+
+use crate::console::Console;
+use crate::exit::{Failure, Outcome};
+use crate::options::{Transfer, parse_positive_size};
+use crate::outputs::Outputs;
+use crate::progress;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Pattern {
+    /// The file from start to end
+    Bulk,
+    /// Scattered blocks, as one list of ranges
+    Random,
+}
+
+/// Measure each route beside this machine's ceilings
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The file to read, which is never changed [default: a scratch file of random data]
+    file: Option<PathBuf>,
+    /// The shape of the work
+    #[arg(long, default_value = "bulk", ignore_case = true)]
+    pattern: Pattern,
+    /// The size of a request [default: the whole file for bulk, 4KiB for random]
+    #[arg(long, value_name = "SIZE", value_parser = parse_positive_size, allow_negative_numbers = true)]
+    block: Option<u64>,
+    /// How much of the file to use [default: what fits; of a scratch file, up to 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_positive_size, allow_negative_numbers = true)]
+    size: Option<u64>,
+    /// Measure writes too, on a scratch file
+    #[arg(long)]
+    write: bool,
+    /// Read only from the page cache
+    #[arg(long, conflicts_with = "cold")]
+    warm: bool,
+    /// Read only from the drive
+    #[arg(long)]
+    cold: bool,
+    /// The folder for scratch files [default: FILE's, or the first on a disk of ., $TMPDIR, /var/tmp and $HOME]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+    /// The runs behind each median [default: 5, or 3 where they are slow]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    runs: Option<u32>,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+impl Args {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        if let Some(folder) = self.file.as_ref().filter(|file| file.is_dir()) {
+            let folder = folder.display();
+            return Err(Failure::failed(format_args!(
+                "{folder}: it is a directory; give it as --dir to measure its disk"
+            )));
+        }
+        let outputs = Outputs::begin(console, self.file.as_deref().as_slice(), self.transfer.receipt.as_deref())?;
+        let mut settings = Settings::default();
+        (settings.file, settings.folder) = (self.file.clone(), self.dir);
+        settings.pattern = match self.pattern {
+            Pattern::Bulk => gpusluice_bench::Pattern::Bulk,
+            Pattern::Random => gpusluice_bench::Pattern::Random,
+        };
+        (settings.block, settings.size, settings.write, settings.runs) = (self.block, self.size, self.write, self.runs);
+        settings.state = self.warm.then_some(State::Warm).or(self.cold.then_some(State::Cold));
+        (settings.device, settings.route, settings.pinned) =
+            (self.transfer.device, self.transfer.route, self.transfer.pinned);
+        let report = progress::stages(|stage| gpusluice_bench::run(&settings, stage))?;
+        outputs.finish_with(None, report.results.iter().map(|result| &result.receipt), &report)
+    }
+}

@@ -1,0 +1,56 @@
+//! `gpusluice gather`.
+
+use std::path::{Path, PathBuf};
+
+use gpusluice::{IdList, parse_size};
+
+use crate::console::Console;
+use crate::exit::Outcome;
+use crate::options::{RawTable, Transfer, Window};
+use crate::outputs::Outputs;
+use crate::progress;
+
+/// Gather rows of a table by id on the device, and save them as a .npy file
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// A .npy file, or raw rows
+    table: PathBuf,
+    /// The rows' numbers, from 0: a .npy file, or text with an id a line; - is standard input
+    #[arg(long, value_name = "FILE")]
+    ids: PathBuf,
+    /// Where the rows go; - is standard output
+    #[arg(long, value_name = "OUT.npy")]
+    out: PathBuf,
+    /// The device memory that caches rows; 0 is none
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    cache: Option<u64>,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    raw: RawTable,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+impl Args {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let from_stdin = self.ids == Path::new("-");
+        let inputs = [self.table.as_path(), if from_stdin { Path::new("/dev/stdin") } else { &self.ids }];
+        let mut outputs = Outputs::begin(console, &inputs, self.transfer.receipt.as_deref())?;
+        let out = outputs.add(&self.out)?;
+        // The ids come first, since opening a large table takes seconds that a typing error should not cost.
+        let layout = gpusluice::Layout::of_path(&self.table, &self.raw.hint())?;
+        let ids = if from_stdin {
+            IdList::read(std::io::stdin(), layout.rows()).map_err(|error| error.on(Path::new("standard input")))?
+        } else {
+            IdList::open(&self.ids, layout.rows())?
+        };
+        let options = self.transfer.table_options().layout(self.raw.hint());
+        let table = self.cache.into_iter().fold(options, |options, bytes| options.cache(bytes)).open(&self.table)?;
+        let relay = self.window.relay(table.device());
+        let total = layout.row_bytes().saturating_mul(ids.ids().len() as u64);
+        let receipt = progress::bytes("gathering", total, || relay.progress(), || relay.gather(&table, &ids, &out))?;
+        table.close()?;
+        outputs.finish(Some(out), &receipt)
+    }
+}

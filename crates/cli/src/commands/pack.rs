@@ -1,0 +1,46 @@
+//! `gpusluice pack`.
+
+use std::path::PathBuf;
+
+use gpusluice::{Device, Layout};
+
+use crate::console::Console;
+use crate::exit::Outcome;
+use crate::options::{RawTable, Transfer, Window};
+use crate::outputs::Outputs;
+use crate::progress;
+
+/// Save a table as a .npy file whose rows start at byte 4096, in line with pages and sectors
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// A .npy file, or raw rows
+    table: PathBuf,
+    /// The packed table; it may be TABLE itself, and - is standard output
+    #[arg(value_name = "OUT.npy")]
+    out: PathBuf,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    raw: RawTable,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+impl Args {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let file = self.transfer.file_options().open(&self.table)?;
+        let hint = self.raw.hint();
+        let layout = Layout::of_path(&self.table, &hint)?;
+        let mut outputs = Outputs::begin(console, &[&self.table], self.transfer.receipt.as_deref())?;
+        // Bytes before a raw table or after any table would not be in the packed one.
+        if hint.offset.unwrap_or(0) == 0 && layout.data_offset() + layout.data_bytes() == file.len()? {
+            outputs.allow_replacing(&self.table, &self.out);
+        }
+        let out = outputs.add(&self.out)?;
+        let relay = self.window.relay(Device::open(self.transfer.device)?);
+        let pack = || relay.pack(&file, &layout, &out);
+        let receipt = progress::bytes("packing", layout.data_bytes(), || file.progress(), pack)?;
+        file.close()?;
+        outputs.finish(Some(out), &receipt)
+    }
+}

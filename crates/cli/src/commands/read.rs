@@ -1,0 +1,45 @@
+//! `gpusluice read`.
+
+use std::path::PathBuf;
+
+use gpusluice::{Device, parse_size};
+
+use crate::console::Console;
+use crate::exit::Outcome;
+use crate::options::{Transfer, Window};
+use crate::outputs::Outputs;
+use crate::progress;
+
+/// Read a file into device memory, and show the route that it took
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The file to read
+    file: PathBuf,
+    /// Where to start, such as 4096, 4k or 1.5GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "0", allow_negative_numbers = true)]
+    offset: u64,
+    /// How much to read [default: the rest of the file]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_negative_numbers = true)]
+    size: Option<u64>,
+    /// Write the bytes from device memory to this file; - is standard output
+    #[arg(long, value_name = "PATH")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+impl Args {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        let file = self.transfer.file_options().open(&self.file)?;
+        let mut outputs = Outputs::begin(console, &[&self.file], self.transfer.receipt.as_deref())?;
+        let out = self.out.as_deref().map(|path| outputs.add(path)).transpose()?;
+        let size = self.size.unwrap_or(file.len()?.saturating_sub(self.offset));
+        let relay = self.window.relay(Device::open(self.transfer.device)?);
+        let read = || relay.read(&file, self.offset..self.offset.saturating_add(size), out.as_ref());
+        let receipt = progress::bytes("reading", size, || file.progress(), read)?;
+        file.close()?;
+        outputs.finish(out, &receipt)
+    }
+}

@@ -1,0 +1,78 @@
+//! The options that several commands share.
+
+use std::path::PathBuf;
+
+use gpusluice::{Device, DeviceChoice, Dtype, FileOptions, LayoutHint, Relay, RouteRequest, TableOptions, parse_size};
+
+/// What every command that moves data takes.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Moving data")]
+pub(crate) struct Transfer {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    pub(crate) device: DeviceChoice,
+    /// auto, mapped, buffered, odirect, cufile or nvme; a named route is used, or the command fails
+    #[arg(long, default_value = "auto")]
+    pub(crate) route: RouteRequest,
+    /// The budget for pinned pages [default: half of the available memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(crate) pinned: Option<u64>,
+    /// Save the receipt there, as JSON
+    #[arg(long, value_name = "PATH")]
+    pub(crate) receipt: Option<PathBuf>,
+}
+
+impl Transfer {
+    pub(crate) fn file_options(&self) -> FileOptions {
+        self.pinned.into_iter().fold(FileOptions::new().route(self.route), FileOptions::pinned)
+    }
+
+    pub(crate) fn table_options(&self) -> TableOptions {
+        self.pinned.into_iter().fold(TableOptions::new().device(self.device).route(self.route), TableOptions::pinned)
+    }
+}
+
+/// How much device memory a command works in.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Window {
+    /// The device memory to use; more data passes through it in parts [default: 1GiB on a GPU, else 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_positive_size)]
+    window: Option<u64>,
+}
+
+impl Window {
+    pub(crate) fn relay(&self, device: Device) -> Relay {
+        self.window.into_iter().fold(Relay::new(device), Relay::window)
+    }
+}
+
+pub(crate) fn parse_positive_size(text: &str) -> gpusluice::Result<u64> {
+    Some(parse_size(text)?)
+        .filter(|&size| size > 0)
+        .ok_or_else(|| gpusluice::Error::invalid("it must be more than zero"))
+}
+
+/// How a raw table is laid out.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Tables without a .npy header")]
+pub(crate) struct RawTable {
+    /// The size of a row
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    row_bytes: Option<u64>,
+    /// The type of the elements, such as float32 or bfloat16 [default: uint8]
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<Dtype>,
+    /// The whole shape, rows first, such as 1000,128
+    #[arg(long, value_name = "N,N", value_delimiter = ',')]
+    shape: Option<Vec<u64>>,
+    /// Where the first row starts
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    offset: Option<u64>,
+}
+
+impl RawTable {
+    pub(crate) fn hint(&self) -> LayoutHint {
+        let Self { row_bytes, dtype, shape, offset } = self.clone();
+        LayoutHint { row_bytes, dtype, shape, offset }
+    }
+}

@@ -1,0 +1,9 @@
+//! The real command, run as users run it. `GPUSLUICE` names another build of it, such as one on another machine.
+
+mod bench;
+mod gather;
+mod outputs;
+mod pack;
+mod read;
+mod sandbox;
+mod terminal;
