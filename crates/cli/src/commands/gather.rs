@@ -45,6 +45,9 @@ impl Args {
         } else {
             IdList::open(&self.ids, layout.rows())?
         };
+        if ids.ids().is_empty() {
+            console.error(format_args!("warning: {} holds no ids, so the output has no rows", self.ids.display()));
+        }
         let options = self.transfer.table_options().layout(self.raw.hint());
         let table = self.cache.into_iter().fold(options, |options, bytes| options.cache(bytes)).open(&self.table)?;
         let relay = self.window.relay(table.device());

@@ -1,4 +1,4 @@
-use crate::sandbox::{Sandbox, devices, npy, random};
+use crate::sandbox::{Sandbox, devices, npy, random, text};
 
 fn rows(data: &[u8], row_bytes: usize, ids: &[usize]) -> Vec<u8> {
     ids.iter().flat_map(|id| &data[id * row_bytes..][..row_bytes]).copied().collect()
@@ -58,7 +58,8 @@ fn raw_tables_and_empty_lists_have_the_right_header() {
         ("raw --ids empty --row-bytes 12", npy("|u1", "(0, 12)", &[])),
         ("none.npy --ids empty", npy("<f4", "(0, 3)", &[])),
     ] {
-        sandbox.ok(&format!("gather {args} --out out.npy"));
+        let said = sandbox.succeeds(sandbox.command(&format!("gather {args} --out out.npy"))).stderr;
+        assert_eq!(text(&said).contains("warning: empty holds no ids"), args.contains("empty"));
         assert_eq!(sandbox.read("out.npy"), expected, "{args}");
     }
 }

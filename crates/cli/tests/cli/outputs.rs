@@ -75,6 +75,18 @@ fn a_write_that_fails_changes_nothing() {
 }
 
 #[test]
+fn an_output_that_the_disk_cannot_hold_fails_before_the_work() {
+    let sandbox = Sandbox::new();
+    sandbox.write("out", "old");
+    // A hole of three times the disk's size.
+    let script = "mkdir sparse && truncate -s $((3 * $(stat -f -c '%b * %S' .))) sparse/in && test -s sparse/in";
+    if !sandbox.shell(script).output().unwrap().status.success() {
+        return eprintln!("skipped: this file system cannot hold a sparse file larger than itself");
+    }
+    sandbox.refuses("read sparse/in --out out", 1, &["out: cannot make room", "No space left"]);
+}
+
+#[test]
 fn a_signal_leaves_the_old_output_and_nothing_else() {
     let sandbox = Sandbox::new();
     sandbox.write("t.npy", npy("|u1", "(4,)", b"abcd"));

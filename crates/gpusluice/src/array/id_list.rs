@@ -1,5 +1,6 @@
 //! Lists of row ids, from a .npy file or from text.
 
+mod columns;
 mod decode;
 mod number;
 mod text;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use super::columns::{self, Columns};
 use super::decode::END_OF_FILE;
 use super::{IdList, number};
 use crate::array::npy::MAX_DIMENSIONS;
@@ -21,17 +22,18 @@ pub(super) fn parse(text: &str, rows: u64) -> Result<IdList> {
     let text = text.replace("\r\n", "\n");
     let mut lines = (1..)
         .zip(text.split(['\n', '\r']))
-        .map(|(number, line)| Line { number, text: without_comment(line).trim_matches(is_blank) })
+        .map(|(number, line)| Line { number, text: without_comment(line).trim_matches(|c| is_blank(c) && c != '\t') })
         .filter(|line| !line.text.chars().all(|c| is_blank(c) || is_delimiter(c) || c == '"'))
+        // The fence around text that was copied from Markdown.
+        .filter(|line| !line.text.strip_prefix("```").is_some_and(|language| language.chars().all(char::is_alphabetic)))
         .peekable();
     let header = std::iter::from_fn(|| lines.next_if(Line::is_header)).last();
     if let (Some(header), None) = (header, lines.peek()) {
         return Err(header.refuse(format_args!("{} is not an id, and none follows it", quoted(header.text))));
     }
-    let numbered = header.is_some_and(|header| header.leaves_an_index_unnamed());
-    let mut reader = Reader { rows, numbered, ..Reader::default() };
+    let mut reader = Reader { rows, columns: header.and_then(|header| Columns::of(header.text)), ..Reader::default() };
     lines.try_for_each(|line| reader.read(line))?;
-    reader.finish(header)
+    reader.finish()
 }
 
 fn is_blank(c: char) -> bool {
@@ -56,6 +58,7 @@ fn without_comment(line: &str) -> &str {
 #[derive(Clone, Copy)]
 struct Line<'a> {
     number: u64,
+    /// Without its comment and the space around it. Tabs stay, since they may stand for empty cells.
     text: &'a str,
 }
 
@@ -73,12 +76,7 @@ impl Line<'_> {
         let mut words = self.text.split(|c| ends_a_word(c) || matches!(c, '"' | '\'' | ':' | '='));
         let closed = self.text.matches(['[', '(', '{']).count() == self.text.matches([']', ')', '}']).count();
         // pandas calls a column that has no name 0.
-        self.text == ",0" || (self.text.contains(char::is_alphabetic) && closed && words.all(is_name))
-    }
-
-    /// Whether it is the header that pandas and R write above row numbers and one column.
-    fn leaves_an_index_unnamed(&self) -> bool {
-        matches!(self.text.split(is_delimiter).collect::<Vec<_>>()[..], ["" | "\"\"", _])
+        matches!(self.text, ",0" | "\t0") || (self.text.contains(char::is_alphabetic) && closed && words.all(is_name))
     }
 
     /// A number in it that may have marks between its thousands, and that number.
@@ -91,8 +89,7 @@ impl Line<'_> {
 #[derive(Default)]
 struct Reader<'a> {
     rows: u64,
-    /// Whether a line of two values starts with its row number.
-    numbered: bool,
+    columns: Option<Columns>,
     ids: Vec<i64>,
     nest: Nest,
     plain: Plain<'a>,
@@ -106,10 +103,8 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn read(&mut self, line: Line<'a>) -> Result<()> {
         let before = self.ids.len();
-        let mut rest = match line.text.split_once(is_delimiter) {
-            Some((_, id)) if self.numbered => id,
-            _ => line.text,
-        };
+        let picked = self.columns.as_ref().map_or(Ok(line.text), |columns| columns.pick(line.text));
+        let mut rest = picked.map_err(|why| line.refuse(why))?;
         let mut delimiters = 0;
         while let Some(first) = rest.chars().next() {
             let mut used = first.len_utf8();
@@ -128,10 +123,10 @@ impl<'a> Reader<'a> {
             }
             rest = &rest[used..];
         }
-        if self.numbered && self.ids.len() == before {
-            return Err(line.refuse("the row has a number and no id; add the id or remove the row"));
+        if self.columns.as_ref().is_some_and(Columns::name_the_ids) && self.ids.len() != before + 1 {
+            return Err(line.refuse("the column of ids does not hold one id here; mend or remove the line"));
         }
-        self.plain.add(line, self.ids.len() - before);
+        self.plain.add(Line { text: line.text.trim_matches(is_blank), ..line }, self.ids.len() - before);
         self.last = Some(line);
         Ok(())
     }
@@ -163,7 +158,7 @@ impl<'a> Reader<'a> {
         Ok(used)
     }
 
-    fn finish(self, header: Option<Line<'_>>) -> Result<IdList> {
+    fn finish(self) -> Result<IdList> {
         if let Some(last) = self.last.filter(|_| !self.nest.closers.is_empty()) {
             return Err(last.refuse("a bracket is never closed, so the list may be cut short"));
         }
@@ -172,7 +167,7 @@ impl<'a> Reader<'a> {
             return Err(line.refuse(format_args!("{word} could be {small} or {large}; write it without the point")));
         }
         if self.nest.lengths.is_empty() {
-            self.plain.check(header.filter(|_| !self.numbered), self.rows)?;
+            self.plain.check(self.rows)?;
         }
         Ok(IdList { ids: self.ids, shape: self.nest.shape() })
     }
@@ -204,7 +199,7 @@ impl<'a> Plain<'a> {
         }
     }
 
-    fn check(&self, header: Option<Line<'_>>, rows: u64) -> Result<()> {
+    fn check(&self, rows: u64) -> Result<()> {
         let Some((first, values)) = self.several else { return Ok(()) };
         if self.lines > 1 && self.continued == (self.lines - 1, false) {
             // One list, wrapped after its commas.
@@ -220,12 +215,8 @@ impl<'a> Plain<'a> {
                 )));
             }
         }
-        let names_columns = header.is_some_and(|header| header.text.contains(|c| is_delimiter(c) || c == '\t'));
-        if names_columns || (self.lines > 1 && self.alike == self.lines) {
-            return Err(first.refuse(format_args!(
-                "there are {values} columns, and nothing says which holds the ids; keep only that column, \
-                 or put [brackets] around the values if all are ids"
-            )));
+        if self.lines > 1 && self.alike == self.lines {
+            return Err(first.refuse(columns::several(values)));
         }
         Ok(())
     }
