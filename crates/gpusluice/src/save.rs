@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -31,6 +31,8 @@ pub struct Save {
     /// The path with its links followed; none for a stream.
     target: Option<PathBuf>,
     temporary: Option<PathBuf>,
+    /// The mode that the umask gave it, if that would keep even its owner from opening it again.
+    strict_mode: Option<u32>,
 }
 
 impl Save {
@@ -41,7 +43,7 @@ impl Save {
     }
 
     fn start(path: &Path, try_unnamed: bool) -> io::Result<Self> {
-        let stream = |file| Self { file, path: path.into(), target: None, temporary: None };
+        let stream = |file| Self { file, path: path.into(), target: None, temporary: None, strict_mode: None };
         let target = match follow(path)? {
             Destination::Path(target) => target,
             Destination::Descriptor(descriptor) => {
@@ -68,7 +70,10 @@ impl Save {
                 (file, Some(name))
             }
         };
-        Ok(Self { file, path: path.into(), target: Some(target), temporary })
+        let strict_mode = file.metadata().ok().map(|facts| facts.mode()).filter(|mode| mode & 0o600 != 0o600);
+        let save = Self { file, path: path.into(), target: Some(target), temporary, strict_mode };
+        strict_mode.inspect(|mode| save.set_mode(mode | 0o600));
+        Ok(save)
     }
 
     /// The path as it was given.
@@ -115,6 +120,8 @@ impl Save {
     fn replace(&mut self, target: &Path) -> io::Result<()> {
         if let Ok(old) = fs::metadata(target) {
             self.inherit(&old);
+        } else if let Some(mode) = self.strict_mode {
+            self.set_mode(mode);
         }
         self.file.sync_all()?;
         let link = |name: &Path| Ok(linkat(CWD, in_proc(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?);
@@ -139,7 +146,11 @@ impl Save {
     fn inherit(&self, old: &Metadata) {
         let _ =
             fchown(&self.file, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(&self.file, None, Some(old.gid())));
-        let _ = self.file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(old.mode() & 0o777));
+        self.set_mode(old.mode());
+    }
+
+    fn set_mode(&self, mode: u32) {
+        let _ = self.file.set_permissions(PermissionsExt::from_mode(mode & 0o777));
     }
 
     /// Removes the temporary file of every unfinished save, and calls `end` while none can be made or committed.
@@ -220,7 +231,7 @@ fn name_beside<T>(target: &Path, make: impl Fn(&Path) -> io::Result<T>) -> io::R
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 

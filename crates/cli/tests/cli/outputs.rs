@@ -29,7 +29,8 @@ fn a_new_file_follows_the_umask_and_a_replaced_one_keeps_its_mode_and_links() {
     sandbox.write("in", "new");
     let mode = |name| sandbox.path(name).metadata().unwrap().mode() & 0o777;
     sandbox.succeeds(sandbox.shell("umask 027; \"$0\" read in --out fresh"));
-    assert_eq!(mode("fresh"), 0o640);
+    sandbox.succeeds(sandbox.shell("umask 222; \"$0\" read in --out sealed"));
+    assert_eq!((mode("fresh"), mode("sealed")), (0o640, 0o444));
     let script = "mkdir d; echo longer > d/real; chmod 604 d/real; ln -s real d/link; ln -s d/link link";
     sandbox.succeeds(sandbox.shell(&format!("{script}; umask 077; \"$0\" read in --out link")));
     assert_eq!((sandbox.read("d/real"), mode("d/real")), (b"new".to_vec(), 0o604));
