@@ -37,5 +37,7 @@ need_python() {
 
 # Builds the module and the command in the given cargo profile, and installs them into .venv.
 install_package() {
+    # setuptools would pack files that have since been deleted.
+    rm -rf "$root"/build/lib.*
     SETUPTOOLS_RUST_CARGO_PROFILE=$1 python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall "$root"
 }

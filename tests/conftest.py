@@ -1,7 +1,15 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from frameworks import NAMES, Framework
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says why tests were skipped, once for each reason."""
+    for reason, count in Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])).items():
+        terminalreporter.write_line(f"{reason} [{count} tests]")
 
 
 @pytest.fixture(params=NAMES)

@@ -1,5 +1,7 @@
 """Table against numpy's indexing."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -72,6 +74,22 @@ def test_ids_may_have_any_shape_and_integer_type(framework, table, rows, view, d
 )
 def test_ints_lists_and_slices_give_what_numpy_gives(table, rows, index):
     assert same(table[index], rows[index])
+
+
+def test_an_immutable_framework_makes_the_answer_itself(table, rows):
+    class Immutable(OnlyDlpack):
+        def __init__(self, array, device):
+            super().__init__(array)
+            self.__array__, self.device = array.copy, device
+
+        def __array_namespace__(self):
+            return SimpleNamespace(asarray=Immutable)
+
+    gathered = table[Immutable(np.array([4, 1]), "its device")]
+    assert (type(gathered), gathered.device) == (Immutable, "its device")
+    assert same(gathered.__array__(), rows[[4, 1]])
+    with pytest.raises(TypeError, match="pass out="):
+        table[OnlyDlpack(np.array([4, 1]))]
 
 
 def test_it_describes_itself(table, rows):
