@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{AtFlags, StatxFlags, fstat, makedev, statx};
 use serde::{Deserialize, Serialize};
@@ -41,17 +41,16 @@ impl Provenance {
     ///
     /// The machine is read once for each mount and device; later calls cost one `statx`.
     pub fn of(file: BorrowedFd<'_>, device: &DeviceFacts) -> Arc<Self> {
-        static KNOWN: Mutex<Vec<(MountKey, Arc<Provenance>)>> = Mutex::new(Vec::new());
-        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        // Filled from the front and read without a lock, which a fork could leave held.
+        static KNOWN: [OnceLock<(MountKey, Arc<Provenance>)>; MAX_KNOWN] = [const { OnceLock::new() }; MAX_KNOWN];
         let mount = MountKey::of(file);
-        if let Some((_, found)) = known().iter().find(|(key, found)| Some(*key) == mount && found.device == *device) {
+        let mut known = KNOWN.iter().map_while(OnceLock::get);
+        if let Some((_, found)) = known.find(|(key, found)| Some(*key) == mount && found.device == *device) {
             return found.clone();
         }
         let fresh = Arc::new(Self { device: device.clone(), ..Diagnosis::of_mount(file, device).provenance() });
         if let Some(mount) = mount {
-            let mut known = known();
-            known.truncate(MAX_KNOWN - 1);
-            known.insert(0, (mount, fresh.clone()));
+            KNOWN.iter().find(|slot| slot.set((mount, fresh.clone())).is_ok());
         }
         fresh
     }

@@ -184,9 +184,14 @@ impl Reader for CufileLog {
         if pid.is_none() && !bare {
             return false;
         }
-        let markers: Vec<_> = (0..MARKERS.len()).filter(|index| line.lower.contains(MARKERS[*index].text)).collect();
+        let mut markers: Vec<_> =
+            (0..MARKERS.len()).filter(|index| line.lower.contains(MARKERS[*index].text)).collect();
         if pid.is_none() && markers.is_empty() {
             return false;
+        }
+        // A volume that is refused for being the device mapper's may well lie on NVMe.
+        if markers.iter().any(|index| MARKERS[*index].code == reason::DEVICE_MAPPER) {
+            markers.retain(|index| MARKERS[*index].code != reason::NOT_NVME);
         }
         let message = line.after("] ").unwrap_or(line.text);
         self.lines += 1;

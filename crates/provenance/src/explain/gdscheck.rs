@@ -153,6 +153,8 @@ impl Gdscheck {
             .filter(|name| *name != "userspace-rdma" && self.is_direct(name) == Some(true))
             .collect();
         let nvme_staged = self.is_direct("nvme") == Some(false) && self.is_direct("nvme-p2pdma") != Some(true);
+        let no_module =
+            nvme_staged && direct.is_empty() && self.nvidia_fs_version.is_none() && self.gds_version.is_some();
         let forced = switch("properties.force_compat_mode") == Some(true)
             || self.environment.get("CUFILE_FORCE_COMPAT_MODE").and_then(|value| parse_switch(value)) == Some(true);
         let cited = [
@@ -174,12 +176,12 @@ impl Gdscheck {
                     .into(),
             ),
             (
-                nvme_staged && direct.is_empty() && self.nvidia_fs_version.is_none() && self.gds_version.is_some(),
+                no_module,
                 reason::NVIDIA_FS_NOT_LOADED,
                 "No nvidia_fs version is shown, and no storage has a direct route.".into(),
             ),
             (
-                nvme_staged && !forced,
+                nvme_staged && !forced && !no_module,
                 reason::NVME_NOT_REGISTERED,
                 "The NVMe row shows no direct route, so files on local NVMe drives are staged or refused.".into(),
             ),

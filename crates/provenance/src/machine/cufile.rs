@@ -13,7 +13,8 @@ const LIBRARY_FOLDERS: [&str; 4] =
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub(crate) struct Cufile {
-    /// The version in the system's folders. A Python wheel may bring another.
+    /// Whether it is in the system's folders. A Python wheel may bring another.
+    pub(crate) installed: bool,
     pub(crate) version: Option<String>,
     pub(crate) config_file: Option<String>,
     pub(crate) config_bad_line: Option<usize>,
@@ -40,6 +41,7 @@ impl Cufile {
             paths.find_map(|path| Some((path.into(), root.excerpt_of_head(path, 1 << 20, keep).ok()?))).unzip();
         let library = LIBRARY_FOLDERS.iter().find_map(|folder| root.resolve(&format!("{folder}/libcufile.so.0")).ok());
         Self {
+            installed: library.is_some(),
             version: library.and_then(|path| {
                 split_name(&path).1.strip_prefix("libcufile.so.").filter(|v| v.contains('.')).map(String::from)
             }),

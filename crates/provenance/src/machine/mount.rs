@@ -33,11 +33,13 @@ pub struct Filesystem {
 impl Filesystem {
     pub(crate) fn read(root: &Root, probes: &Probes) -> Self {
         let line = root.excerpt("/proc/self/mountinfo", |table| {
-            let mounts = || table.lines().filter_map(Mount::parse);
-            let by_id = mounts().find(|mount| Some(mount.id) == probes.mount_id);
-            // Of mounts on the same point the last hides the others, and `max_by_key` takes the last.
-            let above = mounts().filter(|mount| Path::new(&probes.path).starts_with(unescape(mount.point)));
-            let mount = by_id.or_else(|| above.max_by_key(|mount| mount.point.len()));
+            let mut mounts = table.lines().filter_map(Mount::parse);
+            let holds_path = |mount: &Mount| Path::new(&probes.path).starts_with(unescape(mount.point));
+            let mount = match probes.mount_id {
+                Some(id) => mounts.find(|mount| mount.id == id),
+                // Of mounts on the same point the last hides the others, and `max_by_key` takes the last.
+                None => mounts.filter(holds_path).max_by_key(|mount| mount.point.len()),
+            };
             mount
                 .inspect(|mount| mount.servers().for_each(|host| root.conceal_host(host)))
                 .map(|mount| mount.line())

@@ -194,6 +194,8 @@ fn a_log_is_judged_process_by_process() {
     let failed = announced
         + " 03-02-2026 09:15:01:8 [pid=900 tid=900] ERROR  cufio:340 cuFileHandleRegister error: internal error\n";
     assert_reads(&failed, "cufile-log", "unproven", "registration-failed", json!({}));
+    let mapper = "cufio-fs:268 Unsupported block device: /dev/dm-3";
+    assert_reads(mapper, "cufile-log", "unproven", "device-mapper !not-nvme", json!({}));
     assert_reads("cufio-drv:830 running in compatible mode", "cufile-log", "cufile-posix", "compat-mode", json!({}));
 }
 

@@ -32,6 +32,13 @@ fn provenance_names_the_kernel_and_the_mount_and_is_read_once() {
 }
 
 #[test]
+fn a_file_on_no_visible_mount_is_not_credited_to_the_root() {
+    let anonymous = rustix::fs::memfd_create("anonymous", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    let provenance = Provenance::of(anonymous.as_fd(), &cpu());
+    assert_eq!((&provenance.filesystem.kind, &provenance.storage.name), (&None, &None));
+}
+
+#[test]
 fn the_verdicts_on_a_file_are_those_of_trying_it() {
     let possible = |path: &str, route| Examination::new().path(path).run().unwrap().routes[&route].possible;
     let ours = env!("CARGO_MANIFEST_PATH");

@@ -62,6 +62,7 @@ pub const CASES: &[Case] = &[
     ("ofed-too-old", "yyyyyy", |t| t.file("/usr/bin/ofed_info", "echo MLNX_OFED_LINUX-5.1-2.5.8.0:\n")),
     ("no-udev", "nnnyyy", |t| t.remove("/run/udev")),
     ("no-udev", "nnnyyy", |t| t.remove("/run/udev/data/b259:1")),
+    ("libcufile-not-found", "???yyy", |t| t.remove("/usr/local/cuda")),
     ("udev-incomplete", "yyyyyy", |t| t.file("/run/udev/data/b259:1", "I:1\n")),
     ("denylisted", "nnyyyy", |t| t.config("denylist.mounts", json!(["/other", "/data/"]))),
     ("denylisted", "nnyyyy", |t| t.config("denylist.drivers", json!(["nvme"]))),

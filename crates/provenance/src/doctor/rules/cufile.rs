@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::Effect::{Blocks, Informs, Warns};
+use super::Effect::{Blocks, Informs, Obscures, Warns};
 use super::storage::{KERNEL_RDMA, USER_RDMA};
 use super::{CUFILE, DIRECT, Rule, nvfs};
 use crate::Route::{CufilePosix, Nvfs};
@@ -42,6 +42,17 @@ pub(super) const RULES: &[Rule] = &[
             ))
         },
         fix: "Start the container with `--volume /run/udev:/run/udev:ro`, or run systemd-udevd on the machine.",
+    },
+    Rule {
+        code: "libcufile-not-found",
+        effect: Obscures,
+        routes: CUFILE,
+        // Only a machine that was probed has an architecture. A plain tree seldom has the libraries.
+        check: |f| {
+            (f.architecture.is_some() && !f.cufile.installed)
+                .then(|| "libcufile.so.0 is neither in /usr/local/cuda/lib64 nor among the system's libraries.".into())
+        },
+        fix: "Install it with the CUDA toolkit, unless the program brings its own, as the nvidia-cufile wheel does.",
     },
     Rule {
         code: "udev-incomplete",
