@@ -1,6 +1,8 @@
 //! One file a command: its arguments, and a `run` that hands them to the library.
 
 mod bench;
+mod doctor;
+mod explain;
 mod gather;
 mod pack;
 mod read;
@@ -14,6 +16,8 @@ pub(crate) enum Command {
     Read(read::Args),
     Gather(gather::Args),
     Pack(pack::Args),
+    Doctor(doctor::Args),
+    Explain(explain::Args),
 }
 
 impl Command {
@@ -23,6 +27,8 @@ impl Command {
             Self::Read(args) => args.run(console),
             Self::Gather(args) => args.run(console),
             Self::Pack(args) => args.run(console),
+            Self::Doctor(args) => args.run(console),
+            Self::Explain(args) => args.run(console),
         }
     }
 }
