@@ -78,6 +78,12 @@ def test_a_read_only_array_is_a_source_but_no_destination(tmp_path, data, protoc
     assert (tmp_path / "out").read_bytes() == data[:100].tobytes()
 
 
+def test_an_immutable_array_is_no_destination_though_its_export_cannot_say_so(file):
+    like_jax = type("ArrayImpl", (OldDlpack,), {"__module__": "jaxlib._jax"})
+    with pytest.raises(ValueError, match="read-only"):
+        file.read_into(like_jax(np.zeros(4)))
+
+
 @pytest.mark.parametrize("dtype", [object, [("id", "i8"), ("name", "O")], [("time", "M8[s]"), ("name", "O")]], ids=str)
 def test_an_array_of_objects_is_refused(file, dtype):
     with pytest.raises(TypeError, match="Python objects"):

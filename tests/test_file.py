@@ -160,7 +160,7 @@ def test_256_jobs_are_all_whole(framework, path, data):
     array = framework.poisoned(256 * size)
     with gs.open(path) as file:
         jobs = [file.read_into_async(array[start : start + size], start) for start in range(0, 256 * size, size)]
-        assert [job.wait().bytes for job in jobs] == [size] * 256
+        assert [job.wait(float("inf")).bytes for job in jobs] == [size] * 256
         assert all(job.done() for job in jobs)
     assert same(array, data[: 256 * size])
 

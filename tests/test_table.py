@@ -92,6 +92,11 @@ def test_an_immutable_framework_makes_the_answer_itself(table, rows):
         table[OnlyDlpack(np.array([4, 1]))]
 
 
+def test_numpy_takes_it_as_an_array(table, rows):
+    assert same(np.asarray(table), rows)
+    assert table.receipt().bytes == rows.nbytes
+
+
 def test_it_describes_itself(table, rows):
     assert (table.shape, table.dtype, len(table), table.row_bytes) == (rows.shape, rows.dtype, ROWS, 48)
 

@@ -82,6 +82,12 @@ class Table:
             raise TypeError("a table takes one index, for its rows: write table[ids][..., columns]")
         return self.gather(ids)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """One gather, where numpy would otherwise ask for each row in turn."""
+        if copy is False:
+            raise ValueError("a table's rows are always copied")
+        return self[:].astype(dtype or self.dtype, copy=False)
+
     def gather(self, ids: Any, out: Any = None, *, padding_id: int | None = None) -> Any:
         """The rows that `ids` name, in `out` or else in a new array of the framework and device of `ids`.
 

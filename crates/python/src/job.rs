@@ -26,7 +26,9 @@ impl Job {
     /// Waits for it, and returns its receipt or raises its error. After a timeout or Ctrl-C the job goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Receipt> {
-        let timeout = timeout.map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;
+        let timeout = timeout
+            .filter(|&timeout| timeout != f64::INFINITY)
+            .map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;
         let start = Instant::now();
         loop {
             let left = timeout.saturating_sub(start.elapsed());

@@ -9,7 +9,6 @@ use pyo3::types::PyDict;
 use pyo3::{ffi, intern};
 
 use super::description::{Description, Item, cuda_place};
-use super::interface;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -63,8 +62,7 @@ pub(super) fn describe<'py>(object: &Bound<'py, PyAny>, stream: Option<usize>) -
             }
             (&(*versioned).tensor, (*versioned).flags)
         } else if let Some(tensor) = contents::<Tensor>(&capsule, c"dltensor") {
-            // This edition has no flags, and immutable arrays such as JAX's use it.
-            (&*tensor, if interface::is_read_only(object) { READ_ONLY } else { 0 })
+            (&*tensor, if is_immutable(object) { READ_ONLY } else { 0 })
         } else {
             return Err(PyTypeError::new_err("__dlpack__ did not return a DLPack capsule"));
         }
@@ -98,6 +96,13 @@ pub(super) fn describe<'py>(object: &Bound<'py, PyAny>, stream: Option<usize>) -
         stream,
         owner: capsule,
     }))
+}
+
+/// The unversioned edition has no flags, and frameworks whose arrays are immutable still use it.
+fn is_immutable(object: &Bound<'_, PyAny>) -> bool {
+    let flag = || object.getattr("__cuda_array_interface__")?.get_item("data")?.get_item(1)?.is_truthy();
+    let module = object.get_type().module().map(|module| module.to_string()).unwrap_or_default();
+    matches!(module.split('.').next(), Some("jax" | "jaxlib" | "tensorflow")) || flag().unwrap_or(false)
 }
 
 /// Has the producer export its data, ready on `stream`.

@@ -46,12 +46,6 @@ pub(super) fn describe<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Descr
     }))
 }
 
-/// Whether the object says so through `__cuda_array_interface__`.
-pub(super) fn is_read_only(object: &Bound<'_, PyAny>) -> bool {
-    let flag = || object.getattr("__cuda_array_interface__")?.get_item("data")?.get_item(1)?.is_truthy();
-    flag().unwrap_or(false)
-}
-
 /// Reads a type such as `<i8` or `<M8[ns]`, and gives its width too.
 fn item(typestr: &str) -> PyResult<(Item, usize)> {
     let width =
