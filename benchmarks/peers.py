@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from benchmarks.rig import Rig
 
 # libcufile registers no file unless udev describes its disk. This describes it to one process, in a mount namespace.
 WITH_UDEV = """mount -t tmpfs tmpfs /run && mkdir -p /run/udev/data &&
-printf 'I:1\\nE:ID_FS_USAGE=filesystem\\nE:ID_FS_TYPE=%s\\n' "$(findmnt -no FSTYPE -T "$2" || echo ext4)" \
+printf 'I:1\\nE:ID_FS_USAGE=filesystem\\nE:ID_FS_TYPE=%s\\n' "$(findmnt -fno FSTYPE -T "$2" || echo ext4)" \
 >"/run/udev/data/$0" && exec "$@"
 """
 
@@ -75,7 +75,8 @@ def cufile_batch(rig: Rig, path: Path, size: int) -> Iterator[Callable[[Any], Sa
             assert child.stdin
             assert child.stdout
             offsets.astype("<i8").tofile(offsets_file)
-            print(offsets_file, file=child.stdin, flush=True)
+            with suppress(BrokenPipeError):
+                os.write(child.stdin.fileno(), bytes(offsets_file) + b"\n")
             for line in child.stdout:
                 if line.startswith("seconds "):
                     return Sample(float(line.split()[1]))
