@@ -9,7 +9,7 @@ mod stamp;
 
 pub use descriptor::{read_at_least, read_exact_at, reopen, write_all_at};
 pub use direct::{Direct, ring};
-pub use mapping::Mapping;
+pub use mapping::{Mapping, prefetch};
 pub use residency::{Residency, Share, evict, is_in_memory};
 pub use stamp::{Inode, Stamp};
 

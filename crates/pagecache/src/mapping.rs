@@ -75,6 +75,20 @@ impl Mapping {
     }
 }
 
+/// Starts loading the first lines of a range that is about to be copied. The hardware follows on in a longer one.
+#[inline]
+pub fn prefetch(from: *const u8, len: usize) {
+    for line in (0..len.min(512)).step_by(64).map(|offset| from.wrapping_add(offset)) {
+        // SAFETY: a hint, which cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::x86_64::_mm_prefetch(line.cast(), std::arch::x86_64::_MM_HINT_T1);
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: ours alone, and no longer borrowed.

@@ -148,7 +148,7 @@ impl File {
     /// Unpins the file's pages. Like freeing device memory, that waits for running kernels.
     pub fn release(&self) {
         if let Some(open) = self.open.read().as_ref() {
-            open.chunks.clear();
+            open.release();
         }
         release_retired();
     }

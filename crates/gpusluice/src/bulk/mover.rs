@@ -49,7 +49,11 @@ impl<'a> Stage<'a> for Copies {
         let (stream, pieces) = (stream_of(seat)?, seat.task.pieces());
         // SAFETY: the request's buffer, the slot and the chunk are all kept until `finish` has waited.
         let queued = unsafe {
-            if pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
+            let k = if bytes_of(pieces) > 1 << 20 { super::knob("SL_KERNEL", 0) } else { 0 };
+            if k > 0 {
+                let list = list_moves(seat, self.0);
+                stream.launch(&SCATTER, Grid { blocks: k as u32, threads: 256 }, list)
+            } else if pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
                 moves(seat, self.0).try_for_each(|Move { to, from, len }| stream.copy(to, from, len as usize))
             } else {
                 let list = list_moves(seat, self.0);

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use gpusluice_device::Device;
-use gpusluice_pagecache::{Direct, Residency, Share, is_in_memory};
+use gpusluice_pagecache::{Direct, Mapping, Residency, Share, is_in_memory};
 use gpusluice_provenance::{Provenance, reason};
 use parking_lot::Mutex;
 
@@ -31,6 +31,7 @@ pub(super) struct Open {
     /// Bytes moved so far.
     pub(super) progress: Arc<AtomicU64>,
     direct: OnceLock<std::result::Result<Direct, Refusal>>,
+    view: Mutex<Option<Arc<Mapping>>>,
     own_staging: Option<Staging>,
     provenance: Mutex<Vec<(Device, Arc<Provenance>)>>,
 }
@@ -59,6 +60,7 @@ impl Open {
             chunks: Chunks::new(options.pinned),
             progress: Arc::default(),
             direct: OnceLock::new(),
+            view: Mutex::default(),
             own_staging: options.staging.map(Staging::of_bytes),
             provenance: Mutex::default(),
             file,
@@ -94,6 +96,22 @@ impl Open {
             Some(Err(error)) if error.raw_os_error() != Some(libc::EINVAL) => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// A mapping of the whole file for the CPU to copy from, armed. It is kept, because its page tables fill with use.
+    /// Being unpinned, it follows every change to the file but one of length.
+    pub(super) fn view(&self, version: Version) -> Option<Arc<Mapping>> {
+        let mut view = self.view.lock();
+        if !view.as_ref().is_some_and(|view| view.is_intact() && view.bytes() as u64 >= version.stamp.len) {
+            *view = Mapping::new(&self.file, 0..version.stamp.len).ok().map(Arc::new);
+        }
+        view.clone().inspect(|view| view.arm())
+    }
+
+    /// Lets go of every mapping.
+    pub(super) fn release(&self) {
+        self.chunks.clear();
+        *self.view.lock() = None;
     }
 
     pub(super) fn share(&self, range: Range<u64>) -> Option<Share> {

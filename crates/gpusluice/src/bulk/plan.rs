@@ -71,7 +71,7 @@ pub(super) struct Pinning<'a> {
 }
 
 impl Plan {
-    /// `pieces` lie inside the file, in its order.
+    /// `pieces` lie inside the file.
     pub(super) fn read(open: &Open, pieces: &[Piece], pinning: &Pinning) -> Self {
         let (mut plan, route) = (Self::default(), open.options.route);
         if route == RouteRequest::Odirect {
@@ -79,11 +79,10 @@ impl Plan {
             return plan;
         }
         let chunk = open.chunks.chunk_bytes();
-        let mut parts: Vec<Piece> = pieces.iter().flat_map(|piece| piece.cut(chunk)).collect();
-        parts.sort_unstable_by_key(|piece| piece.file);
+        let parts = by_chunk(pieces, chunk);
         // What is pinned goes first, or a read that is over budget would unpin it just before it was needed.
         let mut to_pin = Vec::new();
-        for group in parts.chunk_by(|a, b| a.file / chunk == b.file / chunk) {
+        for group in parts.chunk_by(|a, b| a.file ^ b.file < chunk) {
             let (number, bytes) = (group[0].file / chunk, bytes_of(group));
             if route != RouteRequest::Buffered && (pinning.is_pinned)(number) {
                 plan.mapped.extend(group);
@@ -137,6 +136,28 @@ impl Plan {
         plan.direct_cached.count(bytes_of(&plan.direct), ALL);
         plan
     }
+}
+
+/// Cuts `pieces` at chunks, and brings those of each chunk together. Sorting a long list outright would take longer
+/// than moving it.
+fn by_chunk(pieces: &[Piece], chunk: u64) -> Vec<Piece> {
+    let (hull, shift) = (hull_of(pieces), chunk.ilog2());
+    let parts = || pieces.iter().flat_map(|piece| piece.cut(chunk));
+    let number = |offset: u64| ((offset >> shift) - (hull.start >> shift)) as usize;
+    if number(hull.end) >= pieces.len() {
+        let mut parts: Vec<Piece> = parts().collect();
+        parts.sort_by_key(|part| number(part.file));
+        return parts;
+    }
+    let mut next = vec![0; number(hull.end) + 2];
+    parts().for_each(|part| next[number(part.file) + 1] += 1);
+    (1..next.len()).for_each(|index| next[index] += next[index - 1]);
+    let mut sorted = vec![pieces[0]; next[next.len() - 1]];
+    for part in parts() {
+        sorted[next[number(part.file)]] = part;
+        next[number(part.file)] += 1;
+    }
+    sorted
 }
 
 /// Pieces that follow one another in the file. One shorter than a page stands alone, which bounds the pieces in a task.

@@ -58,9 +58,9 @@ pub(super) fn bytes_of(pieces: &[Piece]) -> u64 {
     pieces.iter().map(|piece| piece.len).sum()
 }
 
-/// The smallest span of the file that holds `pieces`, which are in file order.
+/// The smallest span of the file that holds `pieces`.
 pub(super) fn hull_of(pieces: &[Piece]) -> Range<u64> {
-    pieces.first().map_or(0, |piece| piece.file)..pieces.iter().map(|piece| piece.end()).max().unwrap_or(0)
+    pieces.iter().map(|piece| piece.file).min().unwrap_or(0)..pieces.iter().map(|piece| piece.end()).max().unwrap_or(0)
 }
 
 /// Ranges that lie inside their buffer, and of which no two write the same byte.
@@ -68,7 +68,7 @@ pub(super) fn hull_of(pieces: &[Piece]) -> Range<u64> {
 pub(super) struct Request {
     pub(super) direction: Direction,
     pub(super) place: Place,
-    /// In file order.
+    /// In the order of the side that is written.
     pub(super) pieces: Vec<Piece>,
     /// How many ranges the caller gave.
     pub(super) ranges: u64,
@@ -100,7 +100,6 @@ impl Request {
             Direction::Read => refuse_overlap(&mut pieces, "buffer", |piece| piece.memory - buffer.address())?,
             Direction::Write => refuse_overlap(&mut pieces, "file", |piece| piece.file)?,
         }
-        pieces.sort_unstable_by_key(|piece| piece.file);
         Ok(Self { direction, place: buffer.place(), hull: hull_of(&pieces), pieces, ranges: ranges.len() as u64 })
     }
 

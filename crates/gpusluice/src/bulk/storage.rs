@@ -1,7 +1,7 @@
 //! The storage stages that finish on the lane's own thread: plain system calls, and pinned chunks.
 
 use gpusluice_device::Device;
-use gpusluice_pagecache::{read_at_least, write_all_at};
+use gpusluice_pagecache::{Mapping, prefetch, read_at_least, write_all_at};
 
 use super::chunks::Chunk;
 use super::lane::{Seat, Stage};
@@ -32,13 +32,6 @@ impl Calls<'_> {
         result.map_err(|error| self.direction.failed(offset..offset + needed, error))
     }
 
-    /// # Safety
-    /// The piece is of a request whose buffer is host memory.
-    pub(super) unsafe fn in_place(self, piece: Piece) -> Result<()> {
-        // SAFETY: a request's pieces lie inside its buffer, which is writable for a read.
-        unsafe { self.call(piece.memory as _, piece.len, piece.len, piece.file) }
-    }
-
     pub(super) fn extent(self, slot: &Slot, extent: &Extent) -> Result<()> {
         // SAFETY: a task's extents lie inside its slot.
         unsafe { self.call(slot.payload().add(extent.staged as usize), extent.len, extent.needed, extent.file) }
@@ -48,6 +41,50 @@ impl Calls<'_> {
 impl<'a> Stage<'a> for Calls<'_> {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
         seat.task.extents.iter().try_for_each(|extent| self.extent(seat.slot, extent)).map(|()| None)
+    }
+}
+
+/// The two ways to the page cache.
+#[derive(Clone, Copy)]
+pub(super) enum PageCache<'a> {
+    Calls(Calls<'a>),
+    /// For many small reads, where a system call costs several times the copy. It covers the file, and its user checks
+    /// afterwards that it is intact.
+    View(&'a Mapping),
+}
+
+impl PageCache<'_> {
+    /// # Safety
+    /// The piece is of a request whose buffer is host memory.
+    pub(super) unsafe fn in_place(self, Piece { file, memory, len }: Piece) -> Result<()> {
+        // SAFETY: a request's pieces lie inside its buffer, which is writable for a read, and then inside the file too.
+        unsafe {
+            match self {
+                Self::Calls(calls) => return calls.call(memory as _, len, len, file),
+                Self::View(view) => view.as_ptr().add(file as usize).copy_to(memory as _, len as usize),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Stage<'a> for PageCache<'_> {
+    fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
+        /// Enough extents to cover the memory's latency.
+        const AHEAD: usize = 6;
+        let view = match self {
+            Self::Calls(calls) => return calls.start(seat),
+            Self::View(view) => view,
+        };
+        for (index, extent) in seat.task.extents.iter().enumerate() {
+            if let Some(next) = seat.task.extents.get(index + AHEAD) {
+                prefetch(view.as_ptr().wrapping_add(next.file as usize), next.len as usize);
+            }
+            let (from, to) = (extent.file as usize, extent.staged as usize);
+            // SAFETY: a buffered extent lies inside the file, and inside its slot.
+            unsafe { view.as_ptr().add(from).copy_to_nonoverlapping(seat.slot.payload().add(to), extent.len as usize) };
+        }
+        Ok(None)
     }
 }
 

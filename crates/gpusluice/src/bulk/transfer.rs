@@ -15,10 +15,10 @@ use super::lane::{Crew, Stage, Tally};
 use super::mover::{Copies, Feeder};
 use super::open::Open;
 use super::plan::{Pinning, Plan};
-use super::request::{Direction, Piece, Request};
+use super::request::{Direction, Piece, Request, bytes_of};
 use super::space::with_room;
 use super::staging::{CALL_SLOTS, Slot, Use};
-use super::storage::{Calls, FromChunks};
+use super::storage::{Calls, FromChunks, PageCache};
 use super::uring::Uring;
 use super::work::Work;
 use crate::account::{Stopwatch, latency_of};
@@ -113,7 +113,7 @@ impl Transfer<'_> {
             request.require_inside(open.version()?.stamp.len)?;
         }
         if result.is_err() {
-            open.chunks.clear();
+            open.release();
         }
         result
     }
@@ -133,7 +133,9 @@ impl Transfer<'_> {
             plan.cached.add(plan.direct_cached);
         }
         if !plan.buffered.is_empty() {
-            self.buffered(&plan.buffered, ledger)?;
+            let others = ledger.receipt.bytes_by(Route::Mapped);
+            let share = plan.cached.share_of(others + bytes_of(&plan.buffered));
+            self.buffered(plan.buffered, share.is_some_and(|(share, _)| share >= 0.99), version, ledger)?;
         }
         (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) =
             plan.cached.share_of(ledger.receipt.bytes).unzip();
@@ -188,6 +190,9 @@ impl Transfer<'_> {
             Err(refusal) => return Ok(Some(refusal)),
         };
         let calls = Calls { file: direct.file(), direction: self.request.direction };
+        let mut pieces = pieces.to_vec();
+        // Neighbours then share their blocks.
+        pieces.sort_unstable_by_key(|piece| piece.file);
         let work = Work::staged(pieces, direct.block(), MAILBOX_DEPTH);
         let mut first_ring = None;
         if work.extents() > 1 {
@@ -225,7 +230,8 @@ impl Transfer<'_> {
         }
     }
 
-    fn buffered(self, pieces: &[Piece], ledger: &mut Ledger) -> Result<()> {
+    /// `is_resident` says that the page cache is known to hold all of `pieces`.
+    fn buffered(self, pieces: Vec<Piece>, is_resident: bool, version: Version, ledger: &mut Ledger) -> Result<()> {
         let (open, direction) = (self.open, self.request.direction);
         let work = Work::staged(pieces, 1, CALL_SLOTS);
         let lanes = match direction {
@@ -235,26 +241,30 @@ impl Transfer<'_> {
             Direction::Write => open.threads().min(4),
         };
         let lanes = lanes.min(work.tasks());
-        let own_descriptor = || {
-            let is_busy = lanes > 1 && work.extents() > 4 * work.tasks();
-            is_busy.then(|| reopen(&open.file, direction == Direction::Write, 0).ok()).flatten()
+        let is_fine_grained = work.extents() > 200 * work.tasks();
+        let view =
+            (direction == Direction::Read && is_resident && is_fine_grained).then(|| open.view(version)).flatten();
+        let with_storage = |lane: &mut dyn FnMut(PageCache) -> Result<Tally>| {
+            let is_busy = view.is_none() && lanes > 1 && work.extents() > 4 * work.tasks();
+            let own = is_busy.then(|| reopen(&open.file, direction == Direction::Write, 0).ok()).flatten();
+            let calls = Calls { file: own.as_ref().unwrap_or(&open.file), direction };
+            lane(view.as_deref().map_or(PageCache::Calls(calls), PageCache::View))
         };
         let crew = self.crew(&work);
         let tally = if self.request.place == Place::Host {
-            crew.run(lanes, |_| {
-                let own = own_descriptor();
-                let calls = Calls { file: own.as_ref().unwrap_or(&open.file), direction };
-                // SAFETY: the buffer is host memory.
-                crew.in_place(|piece| unsafe { calls.in_place(piece) })
-            })
+            // SAFETY: the buffer is host memory, and a view covers the file.
+            crew.run(lanes, |_| with_storage(&mut |storage| crew.in_place(|piece| unsafe { storage.in_place(piece) })))
         } else {
             self.staged(&crew, lanes, (2 * lanes).min(work.tasks()), |slots, mover| {
-                let own = own_descriptor();
-                crew.staged(slots, &mut Calls { file: own.as_ref().unwrap_or(&open.file), direction }, mover)
+                with_storage(&mut |mut storage| crew.staged(slots, &mut storage, mover))
             })
         };
         ledger.enter(Route::Buffered, &work, tally?);
-        Ok(())
+        match view {
+            Some(view) if !view.is_intact() => Err(direction.failed(self.request.hull.clone(), rustix::io::Errno::IO)),
+            Some(_) => self.request.require_inside(open.version()?.stamp.len),
+            None => Ok(()),
+        }
     }
 }
 

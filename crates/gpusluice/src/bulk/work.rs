@@ -46,9 +46,12 @@ pub(super) fn task_bytes(total: u64, slots: usize) -> u64 {
 
 impl Work {
     /// Tasks for up to `slots` slots at once. Extents are widened to whole `block`s, which is 1 for buffered I/O.
-    pub(super) fn staged(pieces: &[Piece], block: u64, slots: usize) -> Self {
-        let task_bytes = task_bytes(bytes_of(pieces), slots).max(block);
-        let pieces: Vec<Piece> = pieces.iter().flat_map(|piece| piece.cut(task_bytes)).collect();
+    pub(super) fn staged(pieces: Vec<Piece>, block: u64, slots: usize) -> Self {
+        let task_bytes = task_bytes(bytes_of(&pieces), slots).max(block);
+        let pieces = match pieces.iter().all(|piece| piece.file ^ (piece.end() - 1) < task_bytes) {
+            true => pieces,
+            false => pieces.iter().flat_map(|piece| piece.cut(task_bytes)).collect(),
+        };
         let mut extents: Vec<Extent> = Vec::with_capacity(pieces.len());
         for (index, piece) in pieces.iter().enumerate() {
             let file = piece.file & !(block - 1);
