@@ -21,7 +21,8 @@ fn overwrite_directly(sample: &Sample, bytes: &[u8]) {
 fn a_mapped_read_sees_every_kind_of_change() {
     let (_turn, sample) = (turn(), Sample::new(4 * MIB));
     let other = open(&sample, RouteRequest::Auto);
-    let mut changes: Vec<Box<dyn Fn(&Vec<u8>)>> = vec![
+    type Change<'a> = Box<dyn Fn(&Vec<u8>) + 'a>;
+    let mut changes: Vec<Change> = vec![
         Box::new(|bytes| _ = other.write(bytes, 0).unwrap()),
         Box::new(|bytes| std::fs::write(&sample.path, bytes).unwrap()),
     ];
