@@ -6,9 +6,11 @@ pub mod explain;
 mod finding;
 mod machine;
 mod names;
+mod policy;
 mod provenance;
 pub mod reason;
 mod receipt;
+mod saved;
 mod terminal;
 mod version;
 
@@ -17,5 +19,8 @@ pub use machine::mount::Filesystem;
 pub use machine::storage::{Controller, Drive, Storage};
 pub use machine::topology::{Distance, Iommu, Relation, Topology};
 pub use names::{Basis, Control, Evidence, Operation, Outcome, Route, RouteRequest, UnknownName};
+pub use policy::{Policy, PolicyError};
 pub use provenance::{DeviceFacts, Provenance, RuledOut, Software};
-pub use receipt::{CacheStats, Decomposition, Fallback, Latency, Leg, Receipt, ReceiptError, Verdict};
+pub use receipt::{
+    CacheStats, CufileCounts, Decomposition, Fallback, Latency, Leg, Receipt, ReceiptError, ReceiptFileError, Verdict,
+};

@@ -19,6 +19,13 @@ pub const FILE_CHANGED: &str = "file-changed";
 /// The program under `gpusluice run` made no cuFile call.
 pub const CUFILE_NEVER_CALLED: &str = "cufile-never-called";
 
+/// libcufile staged the bytes through the CPU, and the doctor cannot say why.
+pub const CUFILE_STAGED: &str = "cufile-staged";
+/// libcufile could not be loaded or opened.
+pub const CUFILE_UNAVAILABLE: &str = "cufile-unavailable";
+/// libcufile would not take the file, or failed on it.
+pub const CUFILE_REFUSED: &str = "cufile-refused";
+
 /// libcufile is told to stage every transfer through the CPU.
 pub const COMPAT_FORCED: &str = "compat-forced";
 /// libcufile is told to fail rather than stage.

@@ -60,7 +60,24 @@ impl Receipt {
         if legs != receipt.bytes.into() {
             return Err(ReceiptError::LegsDisagree { claimed: receipt.bytes, legs });
         }
-        Ok(receipt)
+        receipt.require_possible_figures().map(|()| receipt)
+    }
+
+    /// A negative figure would pass every limit of a policy.
+    fn require_possible_figures(&self) -> Result<(), ReceiptError> {
+        let figures = [
+            ("seconds", Some(self.seconds), f64::MAX),
+            ("cpu_seconds", self.cpu_seconds, f64::MAX),
+            ("page_cache_share", self.page_cache_share, 1.0 + 1e-9),
+            ("p50_seconds", self.latency.p50_seconds, f64::MAX),
+            ("p99_seconds", self.latency.p99_seconds, f64::MAX),
+        ];
+        figures.into_iter().try_for_each(|(key, value, most)| match value {
+            Some(value) if !(0.0..=most).contains(&value) => {
+                Err(ReceiptError::Malformed(format!("{key} cannot be {value}")))
+            }
+            _ => Ok(()),
+        })
     }
 }
 

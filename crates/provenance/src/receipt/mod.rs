@@ -1,15 +1,19 @@
 //! The account of one run: which route moved each byte, at what cost, and where.
 
+mod cufile;
 mod json;
 mod parts;
+mod stored;
 mod table;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use cufile::CufileCounts;
 pub use json::ReceiptError;
 pub use parts::{CacheStats, Decomposition, Fallback, Latency, Leg, Verdict};
+pub use stored::ReceiptFileError;
 
 use crate::{Basis, Operation, Provenance, Route, RouteRequest};
 
@@ -52,6 +56,8 @@ pub struct Receipt {
     pub latency: Latency,
     /// The counters of a Volume's cache and queues.
     pub cache: Option<CacheStats>,
+    /// The counts behind the legs that libcufile moved.
+    pub cufile: Option<CufileCounts>,
     /// Where the run took place.
     #[serde(flatten)]
     pub provenance: Arc<Provenance>,
@@ -83,6 +89,7 @@ impl Receipt {
             page_cache_basis: None,
             latency: Latency::default(),
             cache: None,
+            cufile: None,
             provenance,
             verdict: Verdict::default(),
         }
@@ -165,6 +172,9 @@ impl Receipt {
         self.decomposition.absorb(&other.decomposition);
         if let Some(cache) = &other.cache {
             self.cache.get_or_insert_default().absorb(cache);
+        }
+        if let Some(counts) = &other.cufile {
+            self.cufile.get_or_insert_default().absorb(counts);
         }
         self.verdict.absorb(&other.verdict);
     }

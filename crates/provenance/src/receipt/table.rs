@@ -48,6 +48,12 @@ impl Receipt {
             let (merged, commands, doorbells) = (cache.merged, cache.commands, cache.doorbells);
             notes.push(("cache", format!("{rate}{merged} merged, {commands} commands, {doorbells} doorbells")));
         }
+        if let Some(counts) = self.cufile {
+            let version = self.provenance.software.libcufile.as_ref().map(|v| format!("{v}: ")).unwrap_or_default();
+            let counted = counts.operations.map_or("no counters".into(), |n| format!("{n} operations counted"));
+            let kernel = counts.nvidia_fs_operations.map(|n| format!(", {n} by nvidia-fs")).unwrap_or_default();
+            notes.push(("libcufile", format!("{version}{} tasks, {counted}{kernel}", counts.tasks)));
+        }
         if let (Some(fetched), Some(times)) = (self.fetched_bytes.filter(|n| *n != self.bytes), self.amplification) {
             notes.push(("fetched", format!("{} ({times:.2} times the bytes delivered)", size(fetched))));
         }
