@@ -35,6 +35,16 @@ need_python() {
     fi
 }
 
+# The report's tests use a browser, and say that they skip where there is none. Only root can install it.
+want_chromium() {
+    local name
+    for name in "${CHROMIUM:-chromium}" chromium-browser google-chrome; do command -v "$name" >/dev/null && return; done
+    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; } >/dev/null && return
+    fi
+    echo "There is no Chromium, so the report will not be tested in a browser." >&2
+}
+
 # Builds the module and the command in the given cargo profile, and installs them into .venv.
 install_package() {
     # setuptools would pack files that have since been deleted.

@@ -10,6 +10,8 @@ pub(crate) enum Status {
     Done = 0,
     Failed = 1,
     WrongCall = 2,
+    Flagged = 3,
+    Excluded = 4,
 }
 
 /// What a command returns.

@@ -6,6 +6,7 @@ mod exit;
 mod options;
 mod outputs;
 mod progress;
+mod stored;
 
 use std::ffi::OsString;
 

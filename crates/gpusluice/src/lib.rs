@@ -24,7 +24,7 @@ pub use bulk::{ByteRange, File, FileOptions, Job, finish_jobs};
 pub use diagnose::diagnose;
 pub use error::{Error, ErrorKind, Result};
 pub use gpusluice_device::{self as device, Device, DeviceChoice, Memory, Stream};
-pub use gpusluice_provenance::{self as provenance, Receipt, Route, RouteRequest};
+pub use gpusluice_provenance::{self as provenance, Policy, Receipt, Route, RouteRequest};
 pub use mode::Mode;
 pub use relay::Relay;
 pub use save::Save;

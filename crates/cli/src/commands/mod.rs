@@ -4,8 +4,10 @@ mod bench;
 mod doctor;
 mod explain;
 mod gather;
+mod judge;
 mod pack;
 mod read;
+mod report;
 
 use crate::console::Console;
 use crate::exit::Outcome;
@@ -18,6 +20,8 @@ pub(crate) enum Command {
     Pack(pack::Args),
     Doctor(doctor::Args),
     Explain(explain::Args),
+    Judge(judge::Args),
+    Report(report::Args),
 }
 
 impl Command {
@@ -29,6 +33,8 @@ impl Command {
             Self::Pack(args) => args.run(console),
             Self::Doctor(args) => args.run(console),
             Self::Explain(args) => args.run(console),
+            Self::Judge(args) => args.run(console),
+            Self::Report(args) => args.run(console),
         }
     }
 }

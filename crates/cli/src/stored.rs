@@ -1,0 +1,25 @@
+//! The receipts and policies that commands are given.
+
+use std::path::Path;
+
+use gpusluice::provenance::ReceiptFileError;
+use gpusluice::{Policy, Receipt};
+
+use crate::exit::{Failure, Outcome};
+
+pub(crate) fn policy(path: &Path) -> Outcome<Policy> {
+    Policy::load(path).map_err(|error| Failure::failed(format_args!("{}: {error}", path.display())))
+}
+
+/// The receipts in a file, each with a name that tells it from the others there; `-` is standard input.
+pub(crate) fn receipts(path: &Path) -> Outcome<Vec<(String, Receipt)>> {
+    let (file, receipts) = if path == Path::new("-") {
+        ("standard input".into(), Receipt::read_all(std::io::stdin()))
+    } else {
+        (path.to_string_lossy(), std::fs::File::open(path).map_err(ReceiptFileError::Io).and_then(Receipt::read_all))
+    };
+    let receipts = receipts.map_err(|error| Failure::failed(format_args!("{file}: {error}")))?;
+    let is_alone = receipts.len() == 1;
+    let name = |number: usize| if is_alone { file.to_string() } else { format!("{file} #{number}") };
+    Ok((1..).map(name).zip(receipts).collect())
+}

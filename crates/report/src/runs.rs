@@ -1,0 +1,59 @@
+//! Each run's verdict, legs and fallbacks.
+
+use gpusluice_provenance::{Basis, Outcome, Receipt};
+
+use crate::Run;
+use crate::figures::{UNKNOWN, size, time};
+use crate::html::{Html, html};
+
+pub(crate) fn summary(runs: &[Run]) -> String {
+    let count = |outcome| runs.iter().filter(|run| run.receipt.verdict.outcome == outcome).count();
+    let (accepted, flagged, excluded) = (count(Outcome::Accept), count(Outcome::Flag), count(Outcome::Exclude));
+    let noun = if runs.len() == 1 { "run" } else { "runs" };
+    format!("{} {noun}: {accepted} accepted, {flagged} flagged, {excluded} excluded.", runs.len())
+}
+
+pub(crate) fn label(place: usize, run: &Run) -> Html {
+    html!("<span class=place>{}</span> <bdi class=name>{}</bdi>", place + 1, &run.name)
+}
+
+pub(crate) fn badge(outcome: Outcome) -> Html {
+    html!("<span class=\"badge {0}\">{0}</span>", outcome)
+}
+
+pub(crate) fn table(runs: &[Run]) -> Html {
+    let rows = runs.iter().enumerate().map(|(place, run)| {
+        let receipt = &run.receipt;
+        let estimated = if receipt.page_cache_basis == Some(Basis::Estimated) { " (estimated)" } else { "" };
+        html!(
+            "<tbody><tr><th scope=row>{}<td>{}<td>{} by {}<td>{}<td>{}<td>{}<td>{}<tr><td><td colspan=6><ul>{}</ul></tbody>\n",
+            label(place, run),
+            badge(receipt.verdict.outcome),
+            receipt.operation,
+            receipt.requested,
+            size(receipt.bytes),
+            time(receipt.seconds),
+            receipt.page_cache_share.map_or(UNKNOWN.into(), |share| format!("{:.0}%{estimated}", share * 100.0)),
+            receipt.latency.p99_seconds.map_or(UNKNOWN.into(), time),
+            details(receipt),
+        )
+    });
+    html!(
+        "<section id=verdicts><h2>Verdicts</h2><div class=wide><table class=list>\
+         <thead><tr><th>Run<th>Verdict<th>Asked for<th>Bytes<th>Time<th>From the page cache<th>p99 latency</thead>\n\
+         {}</table></div></section>\n",
+        rows.collect::<Html>()
+    )
+}
+
+fn details(receipt: &Receipt) -> Html {
+    let reasons = receipt.verdict.reasons.iter().map(|reason| html!("<li class=reason>{}", reason));
+    let legs = receipt.legs.iter().map(|leg| {
+        let (route, control, evidence) = (leg.route, leg.control, leg.evidence);
+        html!("<li>{}: {} in {} operations, control {}, {}", route, size(leg.bytes), leg.operations, control, evidence)
+    });
+    let fallbacks = receipt.fallbacks.iter().map(|fell| {
+        html!("<li class=fallback>fell back from {} to {} ({}). {}", fell.from, fell.to, &fell.reason, &fell.detail)
+    });
+    reasons.chain(legs).chain(fallbacks).collect()
+}
