@@ -50,7 +50,8 @@ fn details(receipt: &Receipt) -> Html {
     let reasons = receipt.verdict.reasons.iter().map(|reason| html!("<li class=reason>{}", reason));
     let legs = receipt.legs.iter().map(|leg| {
         let (route, control, evidence) = (leg.route, leg.control, leg.evidence);
-        html!("<li>{}: {} in {} operations, control {}, {}", route, size(leg.bytes), leg.operations, control, evidence)
+        let noun = if leg.operations == 1 { "operation" } else { "operations" };
+        html!("<li>{}: {} in {} {}, control {}, {}", route, size(leg.bytes), leg.operations, noun, control, evidence)
     });
     let fallbacks = receipt.fallbacks.iter().map(|fell| {
         html!("<li class=fallback>fell back from {} to {} ({}). {}", fell.from, fell.to, &fell.reason, &fell.detail)

@@ -26,7 +26,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// The gravest outcome among the rules that `receipt` trips, and a reason for each. Its stored verdict plays no part.
+    /// The gravest outcome among the rules that `receipt` trips, and a reason for each.
     pub fn judge(&self, receipt: &Receipt) -> Verdict {
         let mut verdict = Verdict::default();
         for (outcome, rule) in &self.rules {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::{Control, Leg, Operation, Receipt, Route};
+use crate::{Control, Leg, Operation, Outcome, Receipt, Route};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Rule {
@@ -52,8 +52,8 @@ impl Rule {
             Self::Above(figure, limit) => match figure.of(receipt) {
                 Some(value) if value <= *limit => None,
                 Some(value) => Some(format!("{} is {}", figure.name(), figure.compared(value, *limit))),
-                // An empty read has no such figure. Another program may have moved bytes that nobody saw.
-                None if receipt.bytes == 0 && receipt.operation != Operation::Run => None,
+                // An empty read has no such figure.
+                None if receipt.bytes == 0 && !is_unseen(receipt) => None,
                 None => Some(format!("{} is not known", figure.name())),
             },
         }
@@ -74,10 +74,15 @@ impl Rule {
     }
 }
 
+/// Whether it has no legs although there was work: a program that never called cuFile, or a call that a policy stopped.
+fn is_unseen(receipt: &Receipt) -> bool {
+    receipt.legs.is_empty() && (receipt.operation == Operation::Run || receipt.verdict.outcome == Outcome::Exclude)
+}
+
 /// The bytes whose route or control path is not among `allowed`. A cache hit reached no storage, and is passed over.
 fn strays<T: PartialEq + Display>(receipt: &Receipt, allowed: &[T], of: fn(&Leg) -> T) -> Option<String> {
-    if receipt.legs.is_empty() && receipt.operation == Operation::Run {
-        return Some(format!("nothing shows that the program took {}", listed(allowed, " or ")));
+    if is_unseen(receipt) {
+        return Some(format!("nothing shows that the run took {}", listed(allowed, " or ")));
     }
     let strays = receipt.legs.iter().filter(|leg| leg.route != Route::GpuCache && !allowed.contains(&of(leg)));
     let took = listed(strays.map(|leg| format!("{} bytes took {}", leg.bytes, of(leg))), " and ");

@@ -96,6 +96,9 @@ fn route_rules_pass_over_cache_hits_and_fire_on_a_program_without_legs() {
         assert_eq!(policy(rule).judge(&run(&[(Nvfs, Host), (GpuCache, Gpu)])).outcome, Accept);
         let mut empty = run(&[]);
         assert_eq!(policy(rule).judge(&empty).outcome, Accept);
+        let mut stopped = empty.clone();
+        stopped.verdict.outcome = Exclude;
+        assert_eq!(policy(rule).judge(&stopped).outcome, Exclude);
         empty.operation = Operation::Run;
         assert_eq!(policy(rule).judge(&empty).outcome, Exclude);
     }
