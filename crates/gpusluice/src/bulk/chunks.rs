@@ -12,7 +12,7 @@ use crate::inode::Version;
 use crate::pinning::{PinnedPages, Refusal};
 
 /// Large enough that each registration and copy runs at full speed, and small enough that they overlap early.
-pub(super) const LARGEST_CHUNK: u64 = 64 << 20;
+const LARGEST_CHUNK: u64 = 64 << 20;
 const SMALLEST_CHUNK: u64 = 64 << 10;
 /// The most chunks that one call has in flight. That many always fit in the budget.
 pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
@@ -41,8 +41,7 @@ impl Chunks {
 
     /// A power of two.
     pub(super) fn chunk_bytes(&self) -> u64 {
-        let largest = super::knob("SL_CHUNK", LARGEST_CHUNK as usize) as u64;
-        1 << (self.budget.limit() / CHUNKS_IN_FLIGHT as u64).clamp(SMALLEST_CHUNK, largest).ilog2()
+        1 << (self.budget.limit() / CHUNKS_IN_FLIGHT as u64).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).ilog2()
     }
 
     /// The bytes of chunk `number` in a file of `len` bytes.

@@ -1,8 +1,10 @@
 //! Starts each job when its stream reaches it. Nothing here calls CUDA: another thread's free would block the call
 //! until the job's kernel ended, and the kernel ends only when the job does.
 
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -23,6 +25,16 @@ pub(super) struct Outcome {
     ended: Condvar,
     /// Set by a thread of the user's that finds the kernel dead, or never launched.
     pub(super) device_failure: OnceLock<Error>,
+    pub(super) was_reported: AtomicBool,
+}
+
+impl Drop for Outcome {
+    /// The job and its file have both been dropped unasked, so this is the last chance for a failure to be seen.
+    fn drop(&mut self) {
+        if let (Some(Err(error)), false) = (self.result.get_mut(), *self.was_reported.get_mut()) {
+            let _ = writeln!(std::io::stderr(), "gpusluice: a stream-ordered call failed, and nobody asked: {error}");
+        }
+    }
 }
 
 impl Outcome {

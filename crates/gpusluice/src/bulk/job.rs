@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -25,7 +24,8 @@ const HEALTH_CHECK: Duration = Duration::from_millis(20);
 /// A stream-ordered read or write. It runs to its end whether or not this is kept.
 ///
 /// A job that fails still lets its stream go on, so later work may see a buffer that was not filled: ask before
-/// trusting that work. An error that nobody asked for is reported by the file's `sync` or `close`.
+/// trusting that work. An error that nobody asked for is reported by the file's `sync` or `close`, or failing
+/// those on standard error.
 #[derive(Clone, Debug)]
 pub struct Job(Arc<Ticket>);
 
@@ -37,7 +37,6 @@ struct Ticket {
     process: Process,
     direction: Direction,
     hull: Range<u64>,
-    was_reported: AtomicBool,
 }
 
 impl Job {
@@ -71,7 +70,6 @@ impl Job {
             process: Process::current(),
             direction: request.direction,
             hull: request.hull.clone(),
-            was_reported: AtomicBool::new(false),
         };
         let gate = Gate {
             board: Board::take(device, blocks)?,
@@ -80,7 +78,10 @@ impl Job {
         };
         let launch = gate.board.launcher(gate.deadline);
         expect(Queued { path, open, request, buffer: buffer.without_stream(), held, gate })?;
-        launch(stream).inspect_err(|error| _ = ticket.outcome.device_failure.set(error.clone()))?;
+        launch(stream).inspect_err(|error| {
+            ticket.outcome.was_reported.store(true, Relaxed);
+            let _ = ticket.outcome.device_failure.set(error.clone());
+        })?;
         if let Err(error) = stream.record(&ticket.after) {
             let _ = ticket.outcome.device_failure.set(error.into());
         }
@@ -103,7 +104,7 @@ impl Job {
     }
 
     fn report(&self, result: Result<Receipt>) -> Result<Receipt> {
-        self.0.was_reported.store(true, Relaxed);
+        self.0.outcome.was_reported.store(true, Relaxed);
         result
     }
 
@@ -138,7 +139,7 @@ impl Job {
     /// Whether its file can forget it: it went well, or its error has been seen, or it is another process's.
     pub(super) fn is_settled(&self) -> bool {
         !self.0.process.is_current()
-            || self.0.was_reported.load(Relaxed)
+            || self.0.outcome.was_reported.load(Relaxed)
             || matches!(self.0.outcome.wait_for(Duration::ZERO), Some(Ok(_)))
     }
 

@@ -126,9 +126,9 @@ impl<'a> Crew<'a> {
     }
 
     fn count(&self, task: Task, since: Instant, tally: &mut Tally) {
-        let bytes = bytes_of(task.pieces());
+        let bytes = bytes_of(task.pieces);
         tally.bytes += bytes;
-        tally.fetched += task.extents.iter().map(|extent| extent.len).sum::<u64>();
+        tally.fetched += task.fetched();
         tally.latencies.push(since.elapsed());
         self.progress.fetch_add(bytes, Relaxed);
     }
@@ -138,7 +138,7 @@ impl<'a> Crew<'a> {
         let mut tally = Tally::default();
         while let Some(task) = self.take()? {
             let since = Instant::now();
-            task.pieces().iter().copied().try_for_each(&transfer)?;
+            task.pieces.iter().copied().try_for_each(&transfer)?;
             self.count(task, since, &mut tally);
         }
         Ok(tally)
@@ -176,7 +176,7 @@ impl<'a> Crew<'a> {
             {
                 let mut seat = Seat { index, slot: &slots[index], task, chunk: None, ticket: 0, since: Instant::now() };
                 if let Some(refusal) = sides[first].0.start(&mut seat)? {
-                    tally.refuse(refusal, task.pieces());
+                    tally.refuse(refusal, task.pieces);
                 } else {
                     sides[first].1.push_back(seat);
                     free.pop();
@@ -194,7 +194,7 @@ impl<'a> Crew<'a> {
                 sides[second].0.start(&mut seat)?;
                 sides[second].1.push_back(seat);
             } else if seat.chunk.as_ref().is_some_and(|chunk| !chunk.mapping().is_intact()) {
-                let piece = seat.task.pieces()[0];
+                let piece = seat.task.pieces[0];
                 return Err(self.direction.failed(piece.file..piece.end(), rustix::io::Errno::IO));
             } else {
                 self.count(seat.task, seat.since, &mut tally);

@@ -27,7 +27,3 @@ pub use file::File;
 pub use job::Job;
 pub use options::FileOptions;
 pub use request::ByteRange;
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}

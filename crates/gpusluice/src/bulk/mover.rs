@@ -3,7 +3,6 @@
 use gpusluice_device::{Backoff, Device, Grid, Stream};
 
 use super::board::{Mailbox, Move, MoveList, Presence, SCATTER};
-use super::chunks::LARGEST_CHUNK;
 use super::dispatch::Gate;
 use super::lane::{Seat, Stage};
 use super::request::{Direction, bytes_of};
@@ -13,13 +12,12 @@ use crate::{Error, Result};
 
 /// What one warp takes at a time, unless the list would then be too long.
 const MOVE_BYTES: u64 = 32 << 10;
-const _: () = assert!(LARGEST_CHUNK / MOVE_BYTES <= (MOST_MOVES - MOST_PIECES) as u64);
 /// Issuing a copy takes as long as moving this many bytes, so pieces that are shorter go through the kernel.
 const COPY_CALL_BYTES: u64 = 256 << 10;
 
 fn moves<'a>(seat: &Seat<'a>, direction: Direction) -> impl Iterator<Item = Move> + use<'a> {
     let base = seat.chunk.as_ref().map_or(seat.slot.address(), |chunk| chunk.address());
-    seat.task.placed().map(move |(piece, offset)| match direction {
+    seat.task.placed(seat.chunk.is_some()).map(move |(piece, offset)| match direction {
         Direction::Read => Move { to: piece.memory, from: base + offset, len: piece.len },
         Direction::Write => Move { to: base + offset, from: piece.memory, len: piece.len },
     })
@@ -27,7 +25,7 @@ fn moves<'a>(seat: &Seat<'a>, direction: Direction) -> impl Iterator<Item = Move
 
 /// Writes the seat's moves into its slot, cut to a warp's length.
 fn list_moves(seat: &Seat, direction: Direction) -> MoveList {
-    let step = bytes_of(seat.task.pieces()).div_ceil((MOST_MOVES - MOST_PIECES) as u64).next_multiple_of(MOVE_BYTES);
+    let step = bytes_of(seat.task.pieces).div_ceil((MOST_MOVES - MOST_PIECES) as u64).next_multiple_of(MOVE_BYTES);
     let cut = moves(seat, direction).flat_map(|Move { to, from, len }| {
         (0..len).step_by(step as usize).map(move |at| Move { to: to + at, from: from + at, len: step.min(len - at) })
     });
@@ -46,14 +44,10 @@ fn stream_of<'a>(seat: &Seat<'a>) -> Result<&'a Stream> {
 
 impl<'a> Stage<'a> for Copies {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
-        let (stream, pieces) = (stream_of(seat)?, seat.task.pieces());
+        let (stream, pieces) = (stream_of(seat)?, seat.task.pieces);
         // SAFETY: the request's buffer, the slot and the chunk are all kept until `finish` has waited.
         let queued = unsafe {
-            let k = if bytes_of(pieces) > 1 << 20 { super::knob("SL_KERNEL", 0) } else { 0 };
-            if k > 0 {
-                let list = list_moves(seat, self.0);
-                stream.launch(&SCATTER, Grid { blocks: k as u32, threads: 256 }, list)
-            } else if pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
+            if pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
                 moves(seat, self.0).try_for_each(|Move { to, from, len }| stream.copy(to, from, len as usize))
             } else {
                 let list = list_moves(seat, self.0);
@@ -66,7 +60,7 @@ impl<'a> Stage<'a> for Copies {
 
     fn finish(&mut self, seat: &Seat<'a>) -> Result<()> {
         let stream = stream_of(seat)?;
-        if seat.task.pieces().len() == 1 && seat.task.pieces()[0].len < COPY_CALL_BYTES {
+        if seat.task.pieces.len() == 1 && seat.task.pieces[0].len < COPY_CALL_BYTES {
             return Ok(stream.spin()?);
         }
         Ok(Backoff::until(|| stream.is_idle())?)

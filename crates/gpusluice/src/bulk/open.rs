@@ -130,8 +130,7 @@ impl Open {
 
     /// The most lanes that are worth keeping busy.
     pub(super) fn threads(&self) -> usize {
-        let most = super::knob("SL_THREADS", MOST_LANES);
-        self.options.threads.unwrap_or_else(|| Device::Cpu.processors() as usize).min(most)
+        self.options.threads.unwrap_or_else(|| Device::Cpu.processors() as usize).min(MOST_LANES)
     }
 
     pub(super) fn provenance(&self, device: Device) -> Arc<Provenance> {

@@ -79,9 +79,11 @@ impl Plan {
             return plan;
         }
         let chunk = open.chunks.chunk_bytes();
-        let parts = by_chunk(pieces, chunk);
+        let mut parts = by_chunk(pieces, chunk);
         // What is pinned goes first, or a read that is over budget would unpin it just before it was needed.
         let mut to_pin = Vec::new();
+        // A long list is often all buffered, and fresh memory for a copy of it would cost more than the planning.
+        let mut leading_buffered = 0;
         for group in parts.chunk_by(|a, b| a.file ^ b.file < chunk) {
             let (number, bytes) = (group[0].file / chunk, bytes_of(group));
             if route != RouteRequest::Buffered && (pinning.is_pinned)(number) {
@@ -103,6 +105,10 @@ impl Plan {
                     RouteRequest::Auto if share.is_some_and(|share| share.resident < 0.5) => {
                         (&mut plan.direct, &mut plan.direct_cached)
                     }
+                    _ if pieces.as_ptr() == parts[leading_buffered..].as_ptr() => {
+                        leading_buffered += pieces.len();
+                        return plan.cached.count(bytes_of(pieces), share);
+                    }
                     _ => (&mut plan.buffered, &mut plan.cached),
                 };
                 list.extend(pieces);
@@ -110,6 +116,9 @@ impl Plan {
             });
         }
         plan.mapped.append(&mut to_pin);
+        parts.truncate(leading_buffered);
+        parts.append(&mut plan.buffered);
+        plan.buffered = parts;
         plan
     }
 

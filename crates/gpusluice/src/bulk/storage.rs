@@ -32,7 +32,7 @@ impl Calls<'_> {
         result.map_err(|error| self.direction.failed(offset..offset + needed, error))
     }
 
-    pub(super) fn extent(self, slot: &Slot, extent: &Extent) -> Result<()> {
+    pub(super) fn extent(self, slot: &Slot, extent: Extent) -> Result<()> {
         // SAFETY: a task's extents lie inside its slot.
         unsafe { self.call(slot.payload().add(extent.staged as usize), extent.len, extent.needed, extent.file) }
     }
@@ -40,7 +40,7 @@ impl Calls<'_> {
 
 impl<'a> Stage<'a> for Calls<'_> {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
-        seat.task.extents.iter().try_for_each(|extent| self.extent(seat.slot, extent)).map(|()| None)
+        seat.task.extents().try_for_each(|extent| self.extent(seat.slot, extent)).map(|()| None)
     }
 }
 
@@ -70,14 +70,15 @@ impl PageCache<'_> {
 
 impl<'a> Stage<'a> for PageCache<'_> {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
-        /// Enough extents to cover the memory's latency.
+        /// Enough pieces to cover the memory's latency.
         const AHEAD: usize = 6;
         let view = match self {
             Self::Calls(calls) => return calls.start(seat),
             Self::View(view) => view,
         };
-        for (index, extent) in seat.task.extents.iter().enumerate() {
-            if let Some(next) = seat.task.extents.get(index + AHEAD) {
+        let mut ahead = seat.task.pieces.iter().skip(AHEAD);
+        for extent in seat.task.extents() {
+            for next in ahead.by_ref().take(extent.pieces.len()) {
                 prefetch(view.as_ptr().wrapping_add(next.file as usize), next.len as usize);
             }
             let (from, to) = (extent.file as usize, extent.staged as usize);
@@ -88,7 +89,7 @@ impl<'a> Stage<'a> for PageCache<'_> {
     }
 }
 
-/// Gives each task the pinned chunk that starts where its extent does.
+/// Gives each task the pinned chunk that holds it.
 pub(super) struct FromChunks<F> {
     pub(super) device: Device,
     pub(super) chunk_at: F,
@@ -96,7 +97,7 @@ pub(super) struct FromChunks<F> {
 
 impl<'a, F: FnMut(u64) -> std::result::Result<Chunk, Refusal>> Stage<'a> for FromChunks<F> {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
-        let chunk = match (self.chunk_at)(seat.task.extents[0].file) {
+        let chunk = match (self.chunk_at)(seat.task.pieces[0].file) {
             Ok(chunk) => seat.chunk.insert(chunk),
             Err(refusal) => return Ok(Some(refusal)),
         };

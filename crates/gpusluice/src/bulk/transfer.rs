@@ -53,8 +53,8 @@ impl Ledger {
         self.receipt.add_leg(Leg::counted(route, Control::Host, tally.bytes, tasks));
         self.receipt.decomposition.tasks += tasks;
         self.receipt.decomposition.task_bytes =
-            self.receipt.decomposition.task_bytes.max(work.task_bytes.min(tally.bytes));
-        self.fetched += if route == Route::Odirect { tally.fetched } else { tally.bytes };
+            self.receipt.decomposition.task_bytes.max(work.task_bytes().min(tally.bytes));
+        self.fetched += tally.fetched;
         self.latencies.append(&mut tally.latencies);
         self.cpu += tally.cpu;
     }
@@ -168,11 +168,11 @@ impl Transfer<'_> {
                 .pin(&self.open.file, (device, number), version, true)
                 .inspect_err(|why| *refused.lock() = Some(why.clone()))
         };
-        // One block cannot fill the link, and one thread cannot fill the memory bus.
+        // One block cannot fill the link, nor one thread the memory bus; but the driver registers one range at a time.
         let (lanes, slots) = match (self.feeding(), device) {
             (Some(_), _) => (MOST_LANES, CALL_SLOTS),
             (None, Device::Cpu) => (self.open.threads().min(CHUNKS_IN_FLIGHT), CHUNKS_IN_FLIGHT),
-            (None, _) => (super::knob("SL_MAPLANES", 1), super::knob("SL_MAPSLOTS", CHUNKS_IN_FLIGHT)),
+            (None, _) => (1, CHUNKS_IN_FLIGHT),
         };
         let crew = self.crew(&work);
         let mut tally = self.staged(&crew, lanes, slots.min(work.tasks()), |slots, mover| {
@@ -209,7 +209,7 @@ impl Transfer<'_> {
         // One thread keeps a drive busy with large requests, unless it has to copy them too.
         let is_light = work.extents() <= 4 * work.tasks() && self.request.place.device() != Device::Cpu;
         let (lanes, slots) = match (has_ring, is_light) {
-            (true, true) if self.feeding().is_none() => (1, super::knob("SL_DEPTH", MAILBOX_DEPTH)),
+            (true, true) if self.feeding().is_none() => (1, MAILBOX_DEPTH),
             (true, _) => (self.open.threads().min(4), MAILBOX_DEPTH),
             (false, _) => (self.open.options.threads.unwrap_or(MOST_LANES).min(MOST_LANES), CALL_SLOTS),
         };

@@ -21,7 +21,7 @@ const DEPTH: usize = 256;
 struct Operation<'a> {
     seat: usize,
     slot: &'a Slot,
-    extent: &'a Extent,
+    extent: Extent<'a>,
 }
 
 pub(super) struct Uring<'a> {
@@ -93,12 +93,9 @@ impl<'a> Uring<'a> {
 
 impl<'a> Stage<'a> for Uring<'a> {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
-        self.seats[seat.index] = (seat.task.extents.len(), None);
-        self.backlog.extend(seat.task.extents.iter().map(|extent| Operation {
-            seat: seat.index,
-            slot: seat.slot,
-            extent,
-        }));
+        let before = self.backlog.len();
+        self.backlog.extend(seat.task.extents().map(|extent| Operation { seat: seat.index, slot: seat.slot, extent }));
+        self.seats[seat.index] = (self.backlog.len() - before, None);
         self.turn(0);
         Ok(None)
     }

@@ -8,9 +8,9 @@ use super::staging::{MOST_PIECES, SLOT_BYTES};
 /// Smaller tasks cost more in calls than they gain in threads.
 const LEAST_TASK_BYTES: u64 = 256 << 10;
 
-/// A span of the file that is contiguous in a slot, or in a chunk: one system call's worth.
-#[derive(Debug)]
-pub(super) struct Extent {
+/// A span of the file that is contiguous in a slot: one system call's worth.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Extent<'a> {
     pub(super) file: u64,
     /// Whole blocks, for direct I/O.
     pub(super) len: u64,
@@ -18,103 +18,89 @@ pub(super) struct Extent {
     pub(super) needed: u64,
     /// Where it starts in its slot.
     pub(super) staged: u64,
-    pieces: Range<usize>,
+    pub(super) pieces: &'a [Piece],
+}
+
+/// How pieces lie in a slot. Both are powers of two.
+#[derive(Clone, Copy, Debug)]
+struct Packing {
+    /// Extents are widened to multiples of this, which is 1 for buffered I/O.
+    block: u64,
+    /// No piece or extent crosses a multiple of this in the file, and no task holds more.
+    window: u64,
+}
+
+impl Packing {
+    /// The extent that starts with the first of `pieces`, in a slot that is taken up to `filled`.
+    fn extent(self, pieces: &[Piece], filled: u64) -> Option<Extent<'_>> {
+        let (first, mask) = (pieces.first()?, self.block - 1);
+        let (file, mut end, mut count) = (first.file & !mask, first.end(), 1);
+        for piece in pieces.iter().take(MOST_PIECES).skip(1) {
+            let start = piece.file & !mask;
+            if start < file || start > (end + mask) & !mask || start ^ file >= self.window {
+                break;
+            }
+            (end, count) = (end.max(piece.end()), count + 1);
+        }
+        // A warp copies fastest where both sides are alike modulo 16.
+        let staged = filled.next_multiple_of(16) + if self.block == 1 { first.memory % 16 } else { 0 };
+        Some(Extent { file, len: (end - file + mask) & !mask, needed: end - file, staged, pieces: &pieces[..count] })
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct Work {
     pieces: Vec<Piece>,
-    extents: Vec<Extent>,
-    /// Each is a run of extents.
+    /// Each is a run of pieces. Lanes work out the extents again, which is cheaper than memory to keep them in.
     tasks: Vec<Range<usize>>,
-    /// The most that one task holds.
-    pub(super) task_bytes: u64,
+    extents: usize,
+    packing: Packing,
 }
 
 /// What one slot carries at a time.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Task<'a> {
-    pub(super) extents: &'a [Extent],
-    all_pieces: &'a [Piece],
+    pub(super) pieces: &'a [Piece],
+    packing: Packing,
 }
 
 /// A size that gives each of `slots` a task.
 pub(super) fn task_bytes(total: u64, slots: usize) -> u64 {
-    let most = super::knob("SL_TASK", SLOT_BYTES as usize) as u64;
-    (total / slots as u64).clamp(LEAST_TASK_BYTES, most).next_power_of_two()
+    (total / slots as u64).clamp(LEAST_TASK_BYTES, SLOT_BYTES).next_power_of_two()
 }
 
 impl Work {
     /// Tasks for up to `slots` slots at once. Extents are widened to whole `block`s, which is 1 for buffered I/O.
-    pub(super) fn staged(pieces: Vec<Piece>, block: u64, slots: usize) -> Self {
-        let task_bytes = task_bytes(bytes_of(&pieces), slots).max(block);
-        let pieces = match pieces.iter().all(|piece| piece.file ^ (piece.end() - 1) < task_bytes) {
-            true => pieces,
-            false => pieces.iter().flat_map(|piece| piece.cut(task_bytes)).collect(),
-        };
-        let mut extents: Vec<Extent> = Vec::with_capacity(pieces.len());
-        for (index, piece) in pieces.iter().enumerate() {
-            let file = piece.file & !(block - 1);
-            let joins = |last: &&mut Extent| {
-                (last.file..=last.file + last.len).contains(&file)
-                    && last.file ^ file < task_bytes
-                    && last.pieces.len() < MOST_PIECES
-            };
-            if let Some(last) = extents.last_mut().filter(joins) {
-                last.needed = last.needed.max(piece.end() - last.file);
-                last.len = last.needed.next_multiple_of(block);
-                last.pieces.end += 1;
+    pub(super) fn staged(mut pieces: Vec<Piece>, block: u64, slots: usize) -> Self {
+        let window = task_bytes(bytes_of(&pieces), slots).max(block);
+        if pieces.iter().any(|piece| piece.file ^ (piece.end() - 1) >= window) {
+            pieces = pieces.iter().flat_map(|piece| piece.cut(window)).collect();
+        }
+        let packing = Packing { block, window };
+        let (mut tasks, mut extents, mut task, mut filled) = (Vec::new(), 0, 0..0, 0);
+        while let Some(extent) = packing.extent(&pieces[task.end..], filled) {
+            let fits = extent.staged + extent.len <= window && task.len() + extent.pieces.len() <= MOST_PIECES;
+            if fits || task.is_empty() {
+                (task.end, filled, extents) = (task.end + extent.pieces.len(), extent.staged + extent.len, extents + 1);
             } else {
-                let needed = piece.end() - file;
-                extents.push(Extent {
-                    file,
-                    len: needed.next_multiple_of(block),
-                    needed,
-                    staged: 0,
-                    pieces: index..index + 1,
-                });
+                tasks.push(task.clone());
+                (task.start, filled) = (task.end, 0);
             }
         }
-
-        let (mut tasks, mut filled, mut held): (Vec<Range<usize>>, u64, usize) = (Vec::new(), 0, 0);
-        for (index, extent) in extents.iter_mut().enumerate() {
-            // A warp copies fastest where both sides are alike modulo 16.
-            let skew = if block == 1 { pieces[extent.pieces.start].memory % 16 } else { 0 };
-            match tasks.last_mut() {
-                Some(task) if filled + skew + extent.len <= task_bytes && held + extent.pieces.len() <= MOST_PIECES => {
-                    task.end += 1;
-                }
-                _ => {
-                    tasks.push(index..index + 1);
-                    (filled, held) = (0, 0);
-                }
-            }
-            extent.staged = filled + skew;
-            filled = (extent.staged + extent.len).next_multiple_of(16);
-            held += extent.pieces.len();
-        }
-        Self { pieces, extents, tasks, task_bytes }
+        tasks.extend((!task.is_empty()).then_some(task));
+        Self { pieces, tasks, extents, packing }
     }
 
-    /// Tasks of one extent each, which starts where a chunk does. No piece crosses a chunk.
+    /// Tasks that each lie in one chunk. No piece crosses a chunk.
     pub(super) fn mapped(pieces: Vec<Piece>, chunk: u64) -> Self {
-        let (mut extents, mut first) = (Vec::new(), 0);
-        for group in pieces.chunk_by(|a, b| a.file ^ b.file < chunk) {
-            // Ranges may repeat, and a task's moves must fit its slot's list.
-            let mut rest = group;
-            while let [head, ..] = rest {
-                let mut bytes = 0;
-                let fitting = rest.iter().take(MOST_PIECES).take_while(|piece| {
-                    bytes += piece.len;
-                    bytes <= chunk
-                });
-                let count = fitting.count();
-                let file = head.file & !(chunk - 1);
-                extents.push(Extent { file, len: chunk, needed: chunk, staged: 0, pieces: first..first + count });
-                (first, rest) = (first + count, &rest[count..]);
+        let mut tasks: Vec<Range<usize>> = Vec::new();
+        for (index, piece) in pieces.iter().enumerate() {
+            match tasks.last_mut() {
+                Some(task) if task.len() < MOST_PIECES && pieces[task.start].file ^ piece.file < chunk => task.end += 1,
+                _ => tasks.push(index..index + 1),
             }
         }
-        Self { pieces, tasks: (0..extents.len()).map(|index| index..index + 1).collect(), extents, task_bytes: chunk }
+        Self { pieces, extents: tasks.len(), tasks, packing: Packing { block: 1, window: chunk } }
     }
 
     pub(super) fn tasks(&self) -> usize {
@@ -122,25 +108,41 @@ impl Work {
     }
 
     pub(super) fn extents(&self) -> usize {
-        self.extents.len()
+        self.extents
+    }
+
+    /// The size at which ranges were cut.
+    pub(super) fn task_bytes(&self) -> u64 {
+        self.packing.window
     }
 
     pub(super) fn task(&self, index: usize) -> Option<Task<'_>> {
-        Some(Task { extents: &self.extents[self.tasks.get(index)?.clone()], all_pieces: &self.pieces })
+        Some(Task { pieces: &self.pieces[self.tasks.get(index)?.clone()], packing: self.packing })
     }
 }
 
 impl<'a> Task<'a> {
-    pub(super) fn pieces(self) -> &'a [Piece] {
-        &self.all_pieces[self.extents[0].pieces.start..self.extents[self.extents.len() - 1].pieces.end]
+    pub(super) fn extents(self) -> impl Iterator<Item = Extent<'a>> + use<'a> {
+        let (mut rest, mut filled) = (self.pieces, 0);
+        std::iter::from_fn(move || {
+            let extent = self.packing.extent(rest, filled)?;
+            (rest, filled) = (&rest[extent.pieces.len()..], extent.staged + extent.len);
+            Some(extent)
+        })
     }
 
-    /// Each piece, with where it lies in the slot or chunk.
-    pub(super) fn placed(self) -> impl Iterator<Item = (Piece, u64)> + use<'a> {
-        self.extents.iter().flat_map(move |extent| {
-            self.all_pieces[extent.pieces.clone()]
+    /// The bytes that storage is asked for.
+    pub(super) fn fetched(self) -> u64 {
+        if self.packing.block == 1 { bytes_of(self.pieces) } else { self.extents().map(|extent| extent.len).sum() }
+    }
+
+    /// Each piece, with where it lies in its slot or, if `is_mapped`, in its chunk.
+    pub(super) fn placed(self, is_mapped: bool) -> impl Iterator<Item = (Piece, u64)> + use<'a> {
+        let in_chunk = self.packing.window - 1;
+        self.extents().flat_map(move |Extent { file, staged, pieces, .. }| {
+            pieces
                 .iter()
-                .map(|&piece| (piece, extent.staged + piece.file - extent.file))
+                .map(move |&piece| (piece, if is_mapped { piece.file & in_chunk } else { staged + piece.file - file }))
         })
     }
 }

@@ -107,8 +107,7 @@ pub(super) fn preload(device: Device) -> Result<()> {
 
 /// The lengths, in words, of the hash table and of the buckets.
 fn sort_words(count: u64) -> (u64, u64) {
-    let most = crate::bulk::knob("SL_BUCKETS", MOST_BUCKETS as usize) as u64;
-    ((count + count / 2).next_power_of_two(), count.next_power_of_two().min(most))
+    ((count + count / 2).next_power_of_two(), count.next_power_of_two().min(MOST_BUCKETS))
 }
 
 pub(super) fn scratch_bytes(count: u64) -> u64 {
@@ -138,10 +137,9 @@ impl Batch<'_> {
     /// A grid for work that could keep `threads` GPU threads busy.
     fn grid(&self, threads: u64) -> Grid {
         let device = self.stream.device();
-        let per = crate::bulk::knob("SL_GRID", 8) as u32;
         let (share, most) = match device {
             Device::Cpu => (1 << 16, device.processors()),
-            Device::Cuda(_) => (THREADS, per * device.processors()),
+            Device::Cuda(_) => (THREADS, 8 * device.processors()),
         };
         Grid { blocks: threads.div_ceil(share.into()).clamp(1, most.into()) as u32, threads: THREADS }
     }
