@@ -16,7 +16,7 @@ static KNOWN: PerProcess<Mutex<HashMap<Inode, Weak<Shared>>>> = PerProcess::new(
 /// One for each file that is open in this process.
 #[derive(Debug)]
 pub(crate) struct Shared {
-    inode: Inode,
+    pub(crate) inode: Inode,
     /// Moves before and after each of our own writes, which a timestamp is too coarse to show.
     changes: AtomicU64,
     /// Writers share it. Undoing a failed write needs it alone.

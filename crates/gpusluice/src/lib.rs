@@ -15,6 +15,7 @@ mod relay;
 mod save;
 mod size;
 mod table;
+pub mod volume;
 
 pub use account::{facts_of, gpu_facts};
 pub use array::{Dtype, IdList, Layout, LayoutHint};
@@ -30,3 +31,4 @@ pub use relay::Relay;
 pub use save::Save;
 pub use size::{format_size, parse_size};
 pub use table::{IdType, Ids, Table, TableOptions};
+pub use volume::{Volume, VolumeOptions};

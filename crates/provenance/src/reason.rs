@@ -12,6 +12,8 @@ pub const REGISTRATION_REFUSED: &str = "registration-refused";
 pub const MAPPING_REFUSED: &str = "mapping-refused";
 /// The route only reads, and this was a write.
 pub const READ_ONLY_ROUTE: &str = "read-only-route";
+/// Only host code can take the route, and this was a Volume.
+pub const HOST_ONLY_ROUTE: &str = "host-only-route";
 /// The data is not in the page cache.
 pub const NOT_RESIDENT: &str = "not-resident";
 /// The file changed while it was in use.

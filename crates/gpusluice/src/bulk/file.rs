@@ -201,7 +201,9 @@ impl File {
                 Err(Error::invalid("it is open only for reading; use the mode \"r+\""))
             }
             Direction::Write if open.options.route == RouteRequest::Mapped => Err(Open::mapped_cannot_write()),
-            _ => Request::new(direction, buffer, ranges),
+            Direction::Write => crate::volume::refuse_to_change(open.shared.inode)
+                .and_then(|()| Request::new(direction, buffer, ranges)),
+            Direction::Read => Request::new(direction, buffer, ranges),
         }
     }
 

@@ -74,6 +74,7 @@ impl Open {
             return Err(refusal.into_error(options.route));
         }
         if options.mode == Mode::Create && existed {
+            crate::volume::refuse_to_change(open.shared.inode)?;
             open.shared.changing(|| open.file.set_len(0)).map_err(|error| Error::io("empty it", error))?;
         }
         Ok(open)

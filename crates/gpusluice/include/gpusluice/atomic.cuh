@@ -1,0 +1,143 @@
+// Atomics on device memory, and the few ordered accesses to host memory that the queues need.
+//
+// A GPU pays for each fence, so one `fence` may precede many `_fenced` operations, which are relaxed there. On the
+// host they are releases, because ThreadSanitizer does not follow bare fences.
+#pragma once
+
+#include "platform.cuh"
+
+namespace gpusluice {
+namespace detail {
+
+struct Pair {
+    u64 first, second;
+};
+
+#if GPUSLUICE_GPU
+
+#define GPUSLUICE_AT(pointer) "l"(__cvta_generic_to_global(pointer))
+#define GPUSLUICE_ATOMICS(T, bits, r)                                                                             \
+    GPUSLUICE_DEVICE T load_relaxed(const T* word) {                                                              \
+        T value;                                                                                                  \
+        asm volatile("ld.relaxed.gpu.global.b" bits " %0, [%1];" : "=" r(value) : GPUSLUICE_AT(word) : "memory"); \
+        return value;                                                                                             \
+    }                                                                                                             \
+    GPUSLUICE_DEVICE T load_acquire(const T* word) {                                                              \
+        T value;                                                                                                  \
+        asm volatile("ld.acquire.gpu.global.b" bits " %0, [%1];" : "=" r(value) : GPUSLUICE_AT(word) : "memory"); \
+        return value;                                                                                             \
+    }                                                                                                             \
+    GPUSLUICE_DEVICE void store_fenced(T* word, T value) {                                                        \
+        asm volatile("st.relaxed.gpu.global.b" bits " [%0], %1;" : : GPUSLUICE_AT(word), r(value) : "memory");    \
+    }                                                                                                             \
+    GPUSLUICE_DEVICE void add_fenced(T* word, T value) {                                                          \
+        asm volatile("red.relaxed.gpu.global.add.u" bits " [%0], %1;" : : GPUSLUICE_AT(word), r(value) : "memory"); \
+    }                                                                                                             \
+    GPUSLUICE_DEVICE bool replace_acquire(T* word, T expected, T desired) {                                       \
+        T found;                                                                                                  \
+        asm volatile("atom.acquire.gpu.global.cas.b" bits " %0, [%1], %2, %3;"                                    \
+                     : "=" r(found) : GPUSLUICE_AT(word), r(expected), r(desired) : "memory");                    \
+        return found == expected;                                                                                 \
+    }
+GPUSLUICE_ATOMICS(u32, "32", "r")
+GPUSLUICE_ATOMICS(u64, "64", "l")
+#undef GPUSLUICE_ATOMICS
+
+// Two neighbours in one access. Each is atomic by itself.
+GPUSLUICE_DEVICE Pair load_pair_relaxed(const u64* words) {
+    Pair pair;
+    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(pair.first), "=l"(pair.second) : GPUSLUICE_AT(words) : "memory");
+    return pair;
+}
+
+// For hints: nothing waits for the outcome.
+GPUSLUICE_DEVICE void try_replace(u64* word, u64 expected, u64 desired) {
+    asm volatile("{ .reg .b64 found; atom.relaxed.gpu.global.cas.b64 found, [%0], %1, %2; }"
+                 : : GPUSLUICE_AT(word), "l"(expected), "l"(desired) : "memory");
+}
+
+// Both return the old value.
+GPUSLUICE_DEVICE u32 set_bits_acquire(u32* word, u32 bits) {
+    asm volatile("atom.acquire.gpu.global.or.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
+    return bits;
+}
+
+GPUSLUICE_DEVICE u32 keep_bits_acquire(u32* word, u32 bits) {
+    asm volatile("atom.acquire.gpu.global.and.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
+    return bits;
+}
+
+GPUSLUICE_DEVICE void tally(u64* word, u64 amount) {
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" : : GPUSLUICE_AT(word), "l"(amount));
+}
+
+GPUSLUICE_DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
+GPUSLUICE_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
+
+GPUSLUICE_DEVICE void store_fenced_system(u32* word, u32 value) {
+    asm volatile("st.relaxed.sys.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
+}
+
+// One trip across the link. The last word is the one that its writer releases.
+GPUSLUICE_DEVICE Vector load_vector_acquire_system(const Vector* from) {
+    Vector v;
+    asm volatile("ld.acquire.sys.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : GPUSLUICE_AT(from) : "memory");
+    return v;
+}
+#undef GPUSLUICE_AT
+
+#else
+
+template <class T>
+inline T load_relaxed(const T* word) {
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+template <class T>
+inline T load_acquire(const T* word) {
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+template <class T>
+inline void store_fenced(T* word, T value) {
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
+template <class T>
+inline void add_fenced(T* word, T value) {
+    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+}
+
+template <class T>
+inline bool replace_acquire(T* word, T expected, T desired) {
+    return __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE);
+}
+
+inline Pair load_pair_relaxed(const u64* words) { return {load_relaxed(words), load_relaxed(words + 1)}; }
+inline void try_replace(u64* word, u64 expected, u64 desired) { compare_exchange_relaxed(word, expected, desired); }
+inline u32 set_bits_acquire(u32* word, u32 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQUIRE); }
+inline u32 keep_bits_acquire(u32* word, u32 bits) { return __atomic_fetch_and(word, bits, __ATOMIC_ACQUIRE); }
+inline void tally(u64* word, u64 amount) { add_relaxed(word, amount); }
+
+inline void fence() {
+#ifndef __SANITIZE_THREAD__
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+#endif
+}
+
+inline void fence_system() { fence(); }
+inline void store_fenced_system(u32* word, u32 value) { store_fenced(word, value); }
+
+inline Vector load_vector_acquire_system(const Vector* from) {
+    Vector v;
+    v.word[3] = load_acquire(&from->word[3]);
+    for (u32 i = 0; i < 3; ++i) v.word[i] = load_relaxed(&from->word[i]);
+    return v;
+}
+
+#endif
+
+}  // namespace detail
+}  // namespace gpusluice

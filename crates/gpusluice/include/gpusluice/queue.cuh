@@ -1,0 +1,202 @@
+// The queue pairs: credits, submission, and draining completions for whoever is waiting.
+//
+// A team takes its credits first, so the rings always have room, and no lock is held across a wait.
+#pragma once
+
+#include "cache.cuh"
+#include "fault.cuh"
+#include "wire.cuh"
+
+namespace gpusluice {
+namespace detail {
+
+// The words `Queue::submitted` and `Queue::completed`.
+struct Cursor {
+    static constexpr u32 index_mask = 0x7fff, upper_shift = 15, locked = 1u << 31;
+
+    GPUSLUICE_DEVICE static u32 index(u32 word) { return word & index_mask; }
+    GPUSLUICE_DEVICE static u32 upper(u32 word) { return word >> upper_shift & index_mask; }
+};
+
+GPUSLUICE_DEVICE u32 wrapped(const State& state, u32 index) { return index < state.depth ? index : index - state.depth; }
+GPUSLUICE_DEVICE u32 first_slot_of(const State& state, u32 queue) { return queue * state.banks * 32; }
+GPUSLUICE_DEVICE u8* staging_of(const State& state, u32 slot) { return state.staging + (u64(slot) << state.line_shift); }
+
+// After a fence.
+GPUSLUICE_DEVICE void return_credit(const State& state, u32 slot) { add_fenced(&state.credits[slot / 32], 1u << slot % 32); }
+
+GPUSLUICE_DEVICE Status report_command(const State& state, u32 opcode, u64 line, Answer answer) {
+    return report(state, Status::IoError, line << state.line_shift, bytes_of_line(state, line), opcode << 16 | answer.status());
+}
+
+struct Credit {
+    u32 queue;  // the same for the whole team
+    u32 slot;   // or `nowhere`
+};
+
+// Tries one bank of one queue, another for each `attempt`. `controller` is its first queue, or `nowhere` for a lane
+// that wants no credit. Some lane wants one.
+GPUSLUICE_DEVICE Credit take_credits(const State& state, Team team, u32 controller, u32 attempt) {
+    const u32 chosen = team.from(lowest_bit(team.ballot(controller != nowhere)), controller);
+    const u32 wanting = team.ballot(controller == chosen);
+    const u64 spot = u64((team.from_leader(warp_number()) + attempt * 40503) * 0x9e3779b1u) * state.queue_count;
+    const u32 queue = chosen + u32(spot >> 32), bank = queue * state.banks + u32(u64(u32(spot)) * state.banks >> 32);
+    u32 taken = 0;
+    if (team.leads()) {
+        const bool is_running = halted(state) == Status::Ok;
+        taken = load_relaxed(&state.credits[bank]);
+        if (count_bits(taken) > count_bits(wanting)) taken &= (1u << nth_bit(taken, count_bits(wanting))) - 1;
+        taken = taken && is_running ? taken & keep_bits_acquire(&state.credits[bank], ~taken) : 0;
+    }
+    team.sync();
+    taken = team.from_leader(taken);
+    const bool served = controller == chosen && rank_in(wanting) < count_bits(taken);
+    return {queue, served ? bank * 32 + nth_bit(taken, rank_in(wanting)) : nowhere};
+}
+
+// Writes a command for each lane that has a slot, and rings once. `way` is where a prefetch's line goes.
+GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 opcode, u64 line, u32 way) {
+    Queue& queue = state.queues[credit.queue];
+    const u32 senders = team.ballot(credit.slot != nowhere), first_slot = first_slot_of(state, credit.queue);
+    Order order{};
+    if (credit.slot != nowhere) {
+        const Location at = locate(state, line);
+        const u32 blocks = ((bytes_of_line(state, line) - 1) >> state.block_shift) + 1;
+        order = {at.member->first_block + (at.offset >> state.block_shift), at.member->namespace_id,
+                 Order::pack(opcode, blocks, credit.slot - first_slot)};
+        state.slots[credit.slot] = {0, way};
+        count(state, Commands);
+    }
+
+    u32 cursor;
+    for (Patience patience;;) {
+        cursor = team.from_leader(team.leads() ? set_bits_acquire(&queue.submitted, Cursor::locked) : 0);
+        if (!(cursor & Cursor::locked)) break;
+        if (!patience.wait(state, team, 64)) return false;
+    }
+    team.sync();
+    const u32 head = Cursor::index(team.leads() ? load_acquire(&queue.completed) : 0);
+    // Four lanes write each command, so that whole commands cross the link.
+    const u32 quarters = 4 * count_bits(senders);
+    GPUSLUICE_NO_UNROLL
+    for (u32 first = 0; first < quarters; first += team.size()) {
+        const u32 quarter = first + team.rank(), sender = nth_bit(senders, least(quarter, quarters - 1) / 4);
+        const Order theirs{team.from(sender, order.block), team.from(sender, order.namespace_id), team.from(sender, order.packed)};
+        Vector* entry = queue.commands + 4 * wrapped(state, Cursor::index(cursor) + quarter / 4);
+        if (quarter < quarters) entry[quarter % 4] = quarter_of(state, theirs, first_slot, quarter % 4);
+    }
+    team.sync();
+    if (team.leads()) {
+        const u32 tail = wrapped(state, Cursor::index(cursor) + quarters / 4);
+        // The controller must see the commands before it sees the new tail.
+        fence_system();
+        // It needs room for completions only when it has commands, so the head is rung here and not by each drain.
+        if (head != Cursor::upper(cursor)) store_fenced_system(queue.head_doorbell, head);
+        store_fenced_system(queue.tail_doorbell, tail);
+        count(state, Doorbells);
+        // The next holder's doorbell must not overtake this one.
+        fence();
+        store_fenced(&queue.submitted, tail | head << Cursor::upper_shift);
+    }
+    return true;
+}
+
+// Takes the completions that have arrived, one for each lane, unless another team is doing so. Returns the lane's slot.
+GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, Answer& answer) {
+    Queue& queue = state.queues[index];
+    u32 cursor = 0, due = 0;
+    if (team.leads()) {
+        cursor = load_relaxed(&queue.completed);
+        due = wrapped(state, Cursor::index(load_relaxed(&queue.submitted)) + state.depth - Cursor::index(cursor));
+        if (due == 0 || cursor & Cursor::locked || !replace_acquire(&queue.completed, cursor, cursor | Cursor::locked)) due = 0;
+    }
+    due = least(team.from_leader(due), team.size());
+    if (due == 0) return nowhere;
+    team.sync();
+    cursor = team.from_leader(cursor);
+
+    const u32 position = Cursor::index(cursor) + team.rank();
+    Vector entry{};
+    u32 arrived;
+    // An empty poll reads one entry, so that polling leaves the link to the data.
+    for (u32 width = 1;; width = due) {
+        if (team.rank() < width) entry = load_vector_acquire_system(&queue.completions[wrapped(state, position)]);
+        const bool is_new = team.rank() < width && phase_of(entry) != (Cursor::upper(cursor) ^ (position >= state.depth));
+        const u32 old = team.ballot(!is_new);
+        arrived = count_bits(team.mask & (old - 1) & ~old);
+        if (arrived == 0 || width == due) break;
+    }
+    team.sync();
+    if (team.leads()) {
+        const u32 head = Cursor::index(cursor) + arrived, phase = Cursor::upper(cursor) ^ (head >= state.depth);
+        store_fenced(&queue.completed, wrapped(state, head) | phase << Cursor::upper_shift);
+        if (arrived != 0) note_progress(state);
+    }
+    if (team.rank() >= arrived) return nowhere;
+    if (id_of(entry) >= state.depth - 1) {
+        halt(state, Status::IoError);
+        return nowhere;
+    }
+    answer = Answer::of(entry);
+    return first_slot_of(state, index) + id_of(entry);
+}
+
+// Passes completions to the threads that wait for them, and finishes prefetches. Whether there were any.
+GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue) {
+    Answer answer{0};
+    const u32 slot = take_completions(state, team, queue, answer);
+    if (!team.any(slot != nowhere)) return false;
+    const u32 way = slot == nowhere ? nowhere : state.slots[slot].way;
+    const bool lands = way != nowhere && answer.status() == 0;
+    copy_each<2>(team, bytes_in(state, way), staging_of(state, slot), u32(lands) << state.line_shift);
+    team.fence();
+    if (way != nowhere) {
+        const Hold fill{Hold::Fill, way, {load_relaxed(&state.tags[way])}};
+        if (!lands) report_command(state, ReadCommand, fill.tag.line(), answer);
+        release(state, fill, lands, Tag::unread);
+        add_fenced(&state.queues[queue].prefetches, ~0u);
+        return_credit(state, slot);
+    } else if (slot != nowhere) {
+        store_fenced(&state.slots[slot].answer, answer.bits);
+    }
+    return true;
+}
+
+// Runs a command for at least one of the lanes that `want` one, and gives each of those its slot and its answer. A write
+// takes its bytes from `way`. False if the volume has halted.
+GPUSLUICE_DEVICE bool exchange(const State& state, Team team, bool want, u32 opcode, u64 line, u32 way, u32& slot,
+                               Answer& answer, u32 grace = 0) {
+    Credit credit{};
+    bool sent = false;
+    for (Patience patience;;) {
+        if (!sent) {
+            credit = take_credits(state, team, want ? locate(state, line).member->first_queue : nowhere, patience.polls);
+            slot = credit.slot;
+            sent = team.any(slot != nowhere);
+            if (sent) {
+                const bool writes = slot != nowhere && opcode == WriteCommand;
+                copy_each<2>(team, staging_of(state, slot), bytes_in(state, way), u32(writes) << state.line_shift);
+                if (!submit(state, team, credit, opcode, line, nowhere)) return false;
+                patience = {};
+            }
+        }
+        // Other commands have their own threads to drain them, but a prefetch keeps its credit until someone does.
+        const bool drains = sent || team.any(load_relaxed(&state.queues[credit.queue].prefetches) != 0);
+        const bool drained = drains && drain(state, team, credit.queue);
+        if (sent) {
+            if (slot != nowhere) answer.bits = load_acquire(&state.slots[slot].answer);
+            if (!team.any(slot != nowhere && answer.bits == 0)) return true;
+        }
+        if (!drained && !patience.wait(state, team, sent ? 32 : 512, grace)) return false;
+    }
+}
+
+// One turn of a wait for lines that others hold. `queue` names a prefetch that this lane waits for, or is `nowhere`.
+GPUSLUICE_DEVICE bool wait_for_lines(const State& state, Team team, Patience& patience, u32 queue) {
+    const u32 stuck = team.ballot(queue != nowhere);
+    if (stuck != 0 && drain(state, team, team.from(lowest_bit(stuck), queue))) return true;
+    return patience.wait(state, team, 256);
+}
+
+}  // namespace detail
+}  // namespace gpusluice

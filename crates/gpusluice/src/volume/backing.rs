@@ -1,0 +1,100 @@
+//! Chooses the route for a volume's misses, and records why others were not taken.
+
+use std::sync::Arc;
+
+use gpusluice_device::Stream;
+use gpusluice_nvme::{Counts, Detour, Files, Way};
+use gpusluice_provenance::{Fallback, RuledOut, reason};
+
+use super::VolumeOptions;
+use super::mapped::{self, Mapped};
+use super::members::Members;
+use super::queues::Queues;
+use super::signals::Beacon;
+use crate::pinning::Refusal;
+use crate::{Result, Route, RouteRequest};
+
+pub(super) enum Backing {
+    Mapped(Mapped),
+    Queued(Queues),
+    /// Between two of the others, or after the second could not be had.
+    Detached,
+}
+
+/// What a receipt says of the choice.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Choice {
+    pub(super) ruled_out: Option<RuledOut>,
+    pub(super) fallbacks: Vec<Fallback>,
+}
+
+impl Backing {
+    pub(super) fn choose(
+        stream: &Stream,
+        members: &Members,
+        options: &VolumeOptions,
+        beacon: &Arc<Beacon>,
+        choice: &mut Choice,
+    ) -> Result<Self> {
+        let (route, writable) = (options.route, options.mode.is_writable());
+        let refuse = |refusal: Refusal| refusal.into_error(route);
+        let map = || Mapped::new(stream.device(), members, options.pinned).map(Self::Mapped);
+        let way = match route {
+            RouteRequest::Auto if writable || !mapped::is_resident(members) => {
+                let reason = if writable { reason::READ_ONLY_ROUTE } else { reason::NOT_RESIDENT };
+                choice.ruled_out = Some(RuledOut { route: Route::Mapped, reason: reason.into() });
+                Way::Auto
+            }
+            RouteRequest::Auto => {
+                choice.ruled_out = None;
+                match map() {
+                    Ok(mapped) => return Ok(mapped),
+                    Err(refusal) => choice.fallbacks.push(refusal.into_fallback(Route::Mapped, Route::Buffered)),
+                }
+                Way::Auto
+            }
+            RouteRequest::Mapped if writable => {
+                return Err(refuse(Refusal::new(reason::READ_ONLY_ROUTE, "the volume is opened for writing")));
+            }
+            RouteRequest::Mapped => return map().map_err(refuse),
+            RouteRequest::Buffered => Way::Buffered,
+            RouteRequest::Odirect => Way::Direct,
+            _ => {
+                let detail = "a volume over files takes auto, mapped, buffered or odirect";
+                let reason = if route == RouteRequest::Nvme { reason::NOT_A_GRANT } else { reason::HOST_ONLY_ROUTE };
+                return Err(refuse(Refusal::new(reason, detail)));
+            }
+        };
+        let extents = members.list.iter().map(|member| member.extent.clone()).collect();
+        let files = Files::new(extents, way, options.block as u32, writable)
+            .map_err(|error| refuse(Refusal::new(reason::ODIRECT_UNSUPPORTED, error)))?;
+        Queues::start(stream, files, options, beacon).map(Self::Queued)
+    }
+
+    pub(super) fn queues(&self) -> Option<&Queues> {
+        match self {
+            Self::Queued(queues) => Some(queues),
+            _ => None,
+        }
+    }
+
+    pub(super) fn served(&self) -> Counts {
+        self.queues().map(|queues| queues.server.counts()).unwrap_or_default()
+    }
+
+    pub(super) fn writes_begun(&self) -> u64 {
+        self.queues().map_or(0, |queues| queues.files.writes_begun())
+    }
+
+    /// The slower ways that the server has had to take for `asked`.
+    pub(super) fn fallbacks(&self, asked: RouteRequest) -> impl Iterator<Item = Fallback> {
+        let planned = if asked == RouteRequest::Buffered { Route::Buffered } else { Route::Odirect };
+        self.queues().into_iter().flat_map(|queues| queues.files.detours()).filter_map(move |detour| match detour {
+            Detour::NoDirect(why) => {
+                Some(Fallback::new(Route::Odirect, Route::Buffered, reason::ODIRECT_UNSUPPORTED, why))
+            }
+            Detour::NoRing(why) => Some(Fallback::new(planned, planned, reason::IO_URING_UNAVAILABLE, why)),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! From the device's counters and the server's to a receipt.
+
+use std::time::Instant;
+
+use gpusluice_device::{Memory, Stream};
+use gpusluice_nvme::{Counts, Source};
+use gpusluice_provenance::{Basis, CacheStats, Control, Decomposition, Leg};
+
+use super::layout::{COUNTERS, Counter, Counters};
+use crate::{Receipt, Result, Route};
+
+/// A volume's counters at one moment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mark {
+    at: Instant,
+    device: [u64; COUNTERS],
+    served: Counts,
+}
+
+impl Mark {
+    pub(super) fn zero() -> Self {
+        Self { at: Instant::now(), device: [0; COUNTERS], served: Counts::default() }
+    }
+
+    /// `books` starts with the counters.
+    pub(super) fn take(stream: &Stream, books: &Memory, served: Counts) -> Result<Self> {
+        let mut shards: Box<Counters> = Box::new([[[0; 32]; COUNTERS]; 8]);
+        // SAFETY: both sides are that long, and borrowed until the stream has finished.
+        unsafe { stream.copy(shards.as_mut_ptr() as u64, books.address(), size_of::<Counters>()) }?;
+        stream.spin()?;
+        let device =
+            std::array::from_fn(|counter| shards.iter().flat_map(|shard| shard[counter]).fold(0, u64::wrapping_add));
+        Ok(Self { at: Instant::now(), device, served })
+    }
+
+    /// Writes what has happened since `earlier` into `receipt`.
+    pub(super) fn account(&self, earlier: &Self, line: u64, receipt: &mut Receipt) {
+        let served = self.served.combine(&earlier.served, u64::saturating_sub);
+        let nth = |counter: usize| self.device[counter].saturating_sub(earlier.device[counter]);
+        let count = |counter: Counter| nth(counter as usize);
+        let (hits, misses, merged) = (count(Counter::Hits), count(Counter::Misses), count(Counter::Merged));
+
+        // A kernel's writes count for the route that wrote them back, and for the cache as far as it has kept them.
+        let mut unplaced = count(Counter::WrittenBytes);
+        let mapped = count(Counter::MappedBytes);
+        let (mut from_storage, mut from_page_cache) = (mapped, mapped);
+        receipt.add_leg(Leg::counted(Route::Mapped, Control::Gpu, mapped, count(Counter::MappedFetches)));
+        for source in Source::ALL {
+            let index = source as usize;
+            let (read, written) =
+                (nth(Counter::QueueBytes as usize + index), served.written_bytes[index].min(unplaced));
+            let route = match source {
+                Source::Drive => Route::Nvme,
+                Source::Resident | Source::Buffered => Route::Buffered,
+                Source::Direct => Route::Odirect,
+            };
+            let commands = served.reads[index] + served.writes[index];
+            receipt.add_leg(Leg::counted(route, Control::GpuViaHost, read + written, commands));
+            unplaced -= written;
+            from_storage += read + written;
+            from_page_cache += match source {
+                Source::Resident => read,
+                Source::Buffered => written,
+                _ => 0,
+            };
+        }
+        receipt.add_leg(Leg::counted(
+            Route::GpuCache,
+            Control::Gpu,
+            count(Counter::CacheBytes) + unplaced,
+            hits + merged,
+        ));
+
+        receipt.set_fetched(count(Counter::MappedFetchedBytes) + served.read_bytes.iter().sum::<u64>());
+        receipt.seconds = (self.at - earlier.at).as_secs_f64();
+        receipt.cpu_seconds = Some(served.cpu_nanoseconds as f64 / 1e9);
+        receipt.page_cache_share = (from_storage > 0).then(|| from_page_cache as f64 / from_storage as f64);
+        // The server's map of what is resident can be a few seconds old.
+        let relies_on_map = served.reads[Source::Resident as usize] + served.reads[Source::Buffered as usize] > 0;
+        receipt.page_cache_basis =
+            receipt.page_cache_share.map(|_| if relies_on_map { Basis::Estimated } else { Basis::Measured });
+        receipt.decomposition =
+            Decomposition { requests: count(Counter::Requests), tasks: hits + misses + merged, task_bytes: line };
+        let (commands, doorbells) = (count(Counter::Commands), count(Counter::Doorbells));
+        receipt.cache = Some(CacheStats { hits, misses, merged, commands, doorbells, hit_rate: None }.with_hit_rate());
+    }
+}

@@ -1,0 +1,174 @@
+//! How a [`Volume`] is opened.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpusluice_nvme::{Backend, Layout};
+
+use super::Volume;
+use super::members::Members;
+use crate::{DeviceChoice, Error, Mode, Result, RouteRequest};
+
+/// Settings for opening a [`Volume`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct VolumeOptions {
+    pub(super) device: DeviceChoice,
+    pub(super) route: RouteRequest,
+    pub(super) pinned: Option<u64>,
+    pub(super) cache: u64,
+    pub(super) line: u64,
+    pub(super) mode: Mode,
+    pub(super) deadline: Duration,
+    pub(super) stripe: u64,
+    pub(super) block: u64,
+    pub(super) queues: Option<usize>,
+    pub(super) queue_depth: Option<usize>,
+    pub(super) threads: Option<usize>,
+    pub(super) wrapper: Option<Wrapper>,
+}
+
+#[derive(Clone)]
+pub(super) struct Wrapper(pub(super) Arc<Wrap>);
+type Wrap = dyn Fn(Arc<dyn Backend>) -> Arc<dyn Backend> + Send + Sync;
+
+impl std::fmt::Debug for Wrapper {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Wrapper")
+    }
+}
+
+impl Default for VolumeOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl VolumeOptions {
+    /// Read-only, on a GPU if there is one, by the fastest route, with a cache of 1 GiB in lines of 512 bytes.
+    pub fn new() -> Self {
+        Self {
+            device: DeviceChoice::Auto,
+            route: RouteRequest::Auto,
+            pinned: None,
+            cache: 1 << 30,
+            line: 512,
+            mode: Mode::Read,
+            deadline: Duration::from_secs(30),
+            stripe: 1 << 20,
+            block: 512,
+            queues: None,
+            queue_depth: None,
+            threads: None,
+            wrapper: None,
+        }
+    }
+
+    /// Where the cache lives and the kernels run.
+    pub fn device(self, device: impl Into<DeviceChoice>) -> Self {
+        Self { device: device.into(), ..self }
+    }
+
+    /// How misses are fetched. `buffered` and `odirect` mean the queues.
+    pub fn route(self, route: RouteRequest) -> Self {
+        Self { route, ..self }
+    }
+
+    /// How many bytes of the page cache the mapped route may pin.
+    pub fn pinned(self, bytes: u64) -> Self {
+        Self { pinned: Some(bytes), ..self }
+    }
+
+    /// The size of the cache, of which no more is allocated than the volume can fill. 0 is none, except that a
+    /// writable volume keeps 256 lines, since writes go through the cache.
+    pub fn cache(self, bytes: u64) -> Self {
+        Self { cache: bytes, ..self }
+    }
+
+    /// What the cache holds and a miss fetches: a power of two from 512 B to 64 KiB.
+    pub fn line(self, bytes: u64) -> Self {
+        Self { line: bytes, ..self }
+    }
+
+    /// [`Mode::Read`] or [`Mode::Update`].
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// How long kernels wait while storage completes nothing at all. The default is 30 seconds.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// With several files, how many bytes lie in one before the next takes over: a power of two, at least a line.
+    /// The default is 1 MiB.
+    pub fn stripe(self, bytes: u64) -> Self {
+        Self { stripe: bytes, ..self }
+    }
+
+    /// The logical block that commands count in: 512 (the default) or 4096.
+    pub fn block(self, bytes: u64) -> Self {
+        Self { block: bytes, ..self }
+    }
+
+    /// How many queue pairs there are.
+    pub fn queues(self, count: usize) -> Self {
+        Self { queues: Some(count), ..self }
+    }
+
+    /// The entries of each queue, which holds one command fewer.
+    pub fn queue_depth(self, entries: usize) -> Self {
+        Self { queue_depth: Some(entries), ..self }
+    }
+
+    /// The most host threads that serve the queues.
+    pub fn threads(self, most: usize) -> Self {
+        Self { threads: Some(most), ..self }
+    }
+
+    /// Puts a back end of the caller's between the queue server and the files. Not a stable interface.
+    #[doc(hidden)]
+    pub fn wrap_backend(self, wrap: impl Fn(Arc<dyn Backend>) -> Arc<dyn Backend> + Send + Sync + 'static) -> Self {
+        Self { wrapper: Some(Wrapper(Arc::new(wrap))), ..self }
+    }
+
+    /// Opens one file, or several as one striped volume.
+    pub fn open<P: AsRef<Path>>(&self, paths: impl IntoIterator<Item = P>) -> Result<Volume> {
+        self.validate()?;
+        Volume::over(Members::open(paths, None, self)?, self)
+    }
+
+    /// Opens the `len` bytes from `start` of one file, so that address 0 is the byte at `start`.
+    #[allow(dead_code, reason = "for tables")]
+    pub(crate) fn open_window(&self, path: impl AsRef<Path>, start: u64, len: u64) -> Result<Volume> {
+        self.validate()?;
+        Volume::over(Members::open([path], Some(start..start.saturating_add(len)), self)?, self)
+    }
+
+    fn validate(&self) -> Result<()> {
+        let Self { line, block, stripe, cache, .. } = *self;
+        let problem = if !line.is_power_of_two() || !(512..=Layout::LARGEST_TRANSFER as u64).contains(&line) {
+            format!("a line of {line} bytes: use a power of two from 512 to 65536")
+        } else if !matches!(block, 512 | 4096) || block > line {
+            format!("a logical block of {block} bytes: use 512 or 4096, and no more than the line's {line}")
+        } else if !stripe.is_power_of_two() || stripe < line {
+            format!("a stripe of {stripe} bytes: use a power of two, no less than the line's {line}")
+        } else if (1..line).contains(&cache) {
+            format!("a cache of {cache} bytes, which is less than a line of {line}: use more, or 0 for none")
+        } else if !matches!(self.mode, Mode::Read | Mode::Update) {
+            "a mode that creates files, because it never changes their length: make them first, and use \"r+\"".into()
+        } else if self.deadline.is_zero() {
+            "a deadline of zero".into()
+        } else if self.threads == Some(0) {
+            "0 threads to serve it".into()
+        } else if let Err(error) =
+            Layout::new(self.queues.unwrap_or(1), self.queue_depth.unwrap_or(2), 0, line as usize)
+        {
+            error.to_string()
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(format!("a volume cannot have {problem}")))
+    }
+}

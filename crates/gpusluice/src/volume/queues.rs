@@ -1,0 +1,130 @@
+//! The queued route: rings and staging in pinned memory, their cursors in device memory, and the server behind them.
+
+use std::sync::Arc;
+
+use gpusluice_device::{Deferred, Device, Memory, Pinned, Stream};
+use gpusluice_nvme::{Backend, Files, Layout, Region, Server};
+
+use super::VolumeOptions;
+use super::layout::{self, BANK, SLOT_BYTES, State, upload};
+use super::signals::Beacon;
+use crate::{Error, Result};
+
+/// Staging that the defaults stay within. More would only miss the CPU's caches and the GPU's address translation.
+const USUAL_STAGING: usize = 32 << 20;
+const MOST_STAGING: usize = 256 << 20;
+
+/// The last of a server's threads may be the one to let go, and none of them may make a CUDA call.
+struct Shared(Deferred<Pinned>);
+
+// SAFETY: pinned memory is page-aligned, and stays where it is until it is dropped.
+unsafe impl Region for Shared {
+    fn as_ptr(&self) -> *mut u8 {
+        self.0.as_ptr()
+    }
+
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+}
+
+pub(super) struct Queues {
+    pub(super) server: Server,
+    pub(super) files: Arc<Files>,
+    layout: Layout,
+    shared: Arc<Shared>,
+    /// The queues' cursors, then the slots, then the credits.
+    tables: Memory,
+}
+
+/// A bank's slots are all there, even where a shallow queue has no credit for some.
+fn banks_for(depth: usize) -> usize {
+    (depth - 1).div_ceil(BANK)
+}
+
+fn layout_for(device: Device, options: &VolumeOptions) -> Result<Layout> {
+    let line = options.line as usize;
+    let (queues, banks) = match device {
+        Device::Cpu => (device.processors().min(64) as usize, 1),
+        // A queue takes one warp's commands at a time, so many queues keep many warps moving.
+        Device::Cuda(_) => (128, (USUAL_STAGING / (128 * BANK * line)).clamp(1, 4)),
+    };
+    let depth = options.queue_depth.unwrap_or(banks * BANK + 1);
+    let slots_each = banks_for(depth) * BANK;
+    let queues = options.queues.unwrap_or((USUAL_STAGING / (slots_each * line)).clamp(1, queues));
+    if queues * slots_each * line > MOST_STAGING {
+        return Err(Error::invalid(format!(
+            "{queues} queues of depth {depth} with lines of {line} bytes need more than 256 MiB of staging: use fewer or shallower ones"
+        )));
+    }
+    Layout::new(queues, depth, queues * slots_each, line).map_err(|error| Error::invalid(error.to_string()))
+}
+
+fn threads_for(device: Device) -> usize {
+    let cores = Device::Cpu.processors() as usize;
+    // On the CPU the kernels need cores too.
+    if device == Device::Cpu { cores / 2 } else { cores - cores / 8 }
+}
+
+impl Queues {
+    pub(super) fn start(stream: &Stream, files: Files, options: &VolumeOptions, beacon: &Arc<Beacon>) -> Result<Self> {
+        let device = stream.device();
+        let layout = layout_for(device, options)?;
+        let pinned = Pinned::new(device, layout.bytes())?;
+        // SAFETY: all of an allocation that nobody else has yet.
+        layout.write_lists(unsafe { std::slice::from_raw_parts_mut(pinned.as_ptr(), pinned.bytes()) }, 0);
+        let shared = Arc::new(Shared(Deferred::new(pinned)));
+        let tables = Memory::new(device, Self::credits_offset(&layout) + layout.slots() / BANK * 4)?;
+
+        let (files, beacon) = (Arc::new(files), beacon.clone());
+        let backend: Arc<dyn Backend> =
+            options.wrapper.as_ref().map_or(files.clone(), |wrapper| wrapper.0(files.clone()));
+        let threads = options.threads.unwrap_or_else(|| threads_for(device));
+        let server = Server::start(shared.clone(), &layout, backend, threads, move || beacon.report_dead_server())
+            .map_err(|error| Error::io("start the volume's queue server", error))?;
+        let queues = Self { server, files, layout, shared, tables };
+        queues.write_tables(stream).map(|()| queues)
+    }
+
+    fn slots_offset(layout: &Layout) -> usize {
+        layout.queues() * size_of::<layout::Queue>()
+    }
+
+    fn credits_offset(layout: &Layout) -> usize {
+        Self::slots_offset(layout) + layout.slots() * SLOT_BYTES
+    }
+
+    fn write_tables(&self, stream: &Stream) -> Result<()> {
+        let at = |offset: usize| self.shared.0.address() + offset as u64;
+        let queues: Vec<_> = (0..self.layout.queues())
+            .map(|index| self.layout.queue(index))
+            .map(|pair| layout::Queue {
+                commands: at(pair.commands),
+                completions: at(pair.completions),
+                tail_doorbell: at(pair.tail_doorbell),
+                head_doorbell: at(pair.head_doorbell),
+                ..layout::Queue::default()
+            })
+            .collect();
+        let most = self.layout.depth() - 1;
+        let banks: Vec<u32> =
+            (0..most).step_by(BANK).map(|first| u32::MAX >> (BANK - (most - first).min(BANK))).collect();
+        let (start, credits) = (self.tables.address(), banks.repeat(queues.len()));
+        // SAFETY: the tables were sized for these, and no kernel knows of them yet.
+        unsafe {
+            upload(stream, start, &queues)?;
+            upload(stream, start + Self::credits_offset(&self.layout) as u64, &credits)
+        }
+    }
+
+    pub(super) fn describe(&self, state: &mut State) {
+        let layout = &self.layout;
+        state.queues = self.tables.address();
+        state.slots = state.queues + Self::slots_offset(layout) as u64;
+        state.credits = state.queues + Self::credits_offset(layout) as u64;
+        (state.queue_count, state.depth) = (layout.queues() as u32, layout.depth() as u32);
+        state.banks = banks_for(layout.depth()) as u32;
+        (state.staging_bus, state.lists_bus) = (layout.staging().start as u64, layout.lists().start as u64);
+        state.staging = self.shared.0.address() + state.staging_bus;
+    }
+}

@@ -1,0 +1,273 @@
+//! An open volume's resources, and what the host does with them while no kernel is running.
+
+use std::sync::Arc;
+
+use gpusluice_device::{Device, Grid, Kernel, Memory, Stream, release_retired};
+use gpusluice_nvme::Counts;
+use gpusluice_provenance::{Operation, Provenance};
+
+use super::VolumeOptions;
+use super::backing::{Backing, Choice};
+use super::cache::Cache;
+use super::layout::{self, Counters, HEALTH_BYTES, MAPPED, OPEN, State, WRITABLE, upload};
+use super::ledger::Mark;
+use super::members::Members;
+use super::signals::Beacon;
+use crate::account::provenance_of;
+use crate::kernels::kernels;
+use crate::{Error, ErrorKind, Receipt, Result};
+
+kernels!("volume": SETTLE = gpusluice_volume_settle, FLUSH = gpusluice_volume_flush, REPAIR = gpusluice_volume_repair);
+
+const HEALTH: usize = size_of::<Counters>();
+const MEMBERS: usize = HEALTH + HEALTH_BYTES;
+
+pub(super) struct Session {
+    pub(super) members: Members,
+    pub(super) backing: Backing,
+    pub(super) cache: Cache,
+    pub(super) beacon: Arc<Beacon>,
+    pub(super) opened: Mark,
+    /// Never freed once a handle has been given out, so that a late kernel finds the volume closed.
+    state: Option<Memory>,
+    /// The counters, the health and the members.
+    books: Memory,
+    options: VolumeOptions,
+    stream: Stream,
+    choice: Choice,
+    provenance: Arc<Provenance>,
+    /// The work of servers that have been replaced.
+    served_before: Counts,
+    /// The server's count when the files were last stamped.
+    writes_stamped: u64,
+    /// Kept here when the device's record is cleared.
+    first_error: Option<Error>,
+}
+
+impl Session {
+    pub(super) fn open(members: Members, options: &VolumeOptions) -> Result<Self> {
+        let device = Device::open(options.device)?;
+        release_retired();
+        [&SETTLE, &FLUSH, &REPAIR].into_iter().try_for_each(|kernel| device.preload(kernel))?;
+        let stream = Stream::new(device)?;
+        let books = Memory::new(device, MEMBERS + members.list.len() * size_of::<layout::Member>())?;
+        // SAFETY: the whole of an allocation, and the stream is waited for before it is dropped.
+        unsafe { stream.fill(books.address(), 0, books.len()) }?;
+        stream.spin()?;
+        let mut session = Self {
+            backing: Backing::Detached,
+            cache: Cache::new(&stream, members.len, options)?,
+            beacon: Arc::new(Beacon::new(device)?),
+            opened: Mark::zero(),
+            state: Some(Memory::new(device, size_of::<State>())?),
+            books,
+            options: options.clone(),
+            stream,
+            choice: Choice::default(),
+            provenance: provenance_of(&members.list[0].extent.file, device),
+            served_before: Counts::default(),
+            writes_stamped: 0,
+            first_error: None,
+            members,
+        };
+        session.attach()?;
+        session.opened = Mark::zero();
+        Ok(session)
+    }
+
+    pub(super) fn device(&self) -> Device {
+        self.stream.device()
+    }
+
+    pub(super) fn handle(&self) -> u64 {
+        self.state.as_ref().map_or(0, Memory::address)
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.options.mode.is_writable()
+    }
+
+    /// Takes a route, and tells the device.
+    fn attach(&mut self) -> Result<()> {
+        self.backing = Backing::choose(&self.stream, &self.members, &self.options, &self.beacon, &mut self.choice)?;
+        self.writes_stamped = 0;
+        let (options, books) = (&self.options, self.books.address());
+        let mut members: Vec<_> = (1..=self.members.list.len() as u32)
+            .map(|namespace_id| layout::Member { namespace_id, ..Default::default() })
+            .collect();
+        let mut state = State {
+            len: self.members.len,
+            flags: OPEN | if self.is_writable() { WRITABLE } else { 0 },
+            line_shift: options.line.ilog2(),
+            counters: books,
+            members: books + MEMBERS as u64,
+            member_count: members.len() as u32,
+            stripe_shift: (options.stripe / options.line).ilog2(),
+            block_shift: options.block.ilog2(),
+            // The device compares differences of 32-bit ticks, so about a day is the most.
+            deadline_ticks: options.deadline.as_nanos().div_ceil(1 << 20).min(1 << 26) as u32,
+            health: books + HEALTH as u64,
+            signals: self.beacon.address(),
+            ..State::default()
+        };
+        self.cache.describe(&mut state);
+        match &self.backing {
+            Backing::Queued(queues) => queues.describe(&mut state),
+            Backing::Mapped(mapped) => {
+                members.iter_mut().enumerate().for_each(|(place, member)| member.mapping = mapped.address(place));
+                state.flags |= MAPPED;
+                state.mapping = if let [only] = members[..] { only.mapping } else { 0 };
+            }
+            Backing::Detached => {}
+        }
+        // SAFETY: the books were sized for the members, and no kernel is running.
+        unsafe { upload(&self.stream, state.members, &members) }?;
+        self.publish(state)
+    }
+
+    fn publish(&self, state: State) -> Result<()> {
+        // SAFETY: the allocation holds one state, and no kernel is running.
+        unsafe { upload(&self.stream, self.handle(), &[state]) }
+    }
+
+    /// Gives the route up. Kernels find the volume closed until the next `attach`.
+    fn detach(&mut self) -> Result<()> {
+        // A read that is still in flight keeps its own staging, but a write could land on top of a later one.
+        if self.is_writable() && self.backing.queues().is_some_and(|queues| !queues.server.stop(self.options.deadline))
+        {
+            return Err(Error::from(ErrorKind::TimedOut(self.options.deadline)).on(self.members.path()));
+        }
+        if !self.beacon.has_halted() {
+            self.backing.queues().inspect(|queues| _ = queues.server.stop(self.options.deadline));
+        }
+        self.publish(State::default())?;
+        self.served_before = self.served();
+        self.choice.fallbacks.extend(self.backing.fallbacks(self.options.route));
+        self.backing = Backing::Detached;
+        Ok(())
+    }
+
+    fn served(&self) -> Counts {
+        self.served_before.combine(&self.backing.served(), u64::wrapping_add)
+    }
+
+    fn run(&self, kernel: &'static Kernel, items: u64) -> Result<()> {
+        let threads = if self.device() == Device::Cpu { 1 } else { 128 };
+        let blocks = items.div_ceil(128).clamp(1, 4 * u64::from(self.device().processors())) as u32;
+        // SAFETY: these kernels take a handle, and it is waited for here.
+        unsafe { self.stream.launch(kernel, Grid { blocks, threads }, self.handle()) }?;
+        Ok(self.stream.synchronize()?)
+    }
+
+    fn fault(&self) -> Result<()> {
+        let failure = self.backing.queues().and_then(|queues| queues.files.failure());
+        self.beacon.fault(&self.members, self.options.deadline, failure).map_or(Ok(()), Err)
+    }
+
+    /// The first error so far, or a change to the files. It makes no CUDA call.
+    pub(super) fn check(&self) -> Result<()> {
+        self.first_error.clone().map_or_else(|| self.fault(), Err)?;
+        if let Backing::Mapped(mapped) = &self.backing {
+            mapped.check(&self.members)?;
+        }
+        // In this order, a write of ours that shows in a stamp shows in the count too.
+        let stamps = self.members.stamps()?;
+        self.members.check(&stamps, self.backing.writes_begun() != self.writes_stamped)
+    }
+
+    /// Keeps `result`'s error if it is the first.
+    fn remember(&mut self, result: Result<()>) -> Result<()> {
+        result.inspect_err(|error| _ = self.first_error.get_or_insert_with(|| error.clone()))
+    }
+
+    /// Makes a volume that has failed usable again, with its dirty lines.
+    fn recover(&mut self) -> Result<()> {
+        if self.beacon.has_halted() || matches!(self.backing, Backing::Detached) {
+            self.detach()?;
+            self.members.restamp()?;
+            self.beacon.clear();
+            self.attach()?;
+            self.run(&REPAIR, self.cache.line_count())?;
+        }
+        self.beacon.clear();
+        // SAFETY: inside the books, and waited for here.
+        unsafe { self.stream.fill(self.books.address() + HEALTH as u64, 0, HEALTH_BYTES) }?;
+        Ok(self.stream.spin()?)
+    }
+
+    /// Finishes prefetches, and makes every write durable. It fails only if that does, whatever failed before.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        let earlier = self.check();
+        let _ = self.remember(earlier);
+        let settled = self.write_back();
+        self.remember(settled)
+    }
+
+    fn write_back(&mut self) -> Result<()> {
+        if self.beacon.has_fault() || matches!(self.backing, Backing::Detached) {
+            self.recover()?;
+        }
+        if self.backing.queues().is_some() && self.cache.line_count() > 0 {
+            self.run(&SETTLE, self.cache.line_count())?;
+        }
+        if self.is_writable() {
+            self.run(&FLUSH, self.members.list.len() as u64)?;
+        }
+        self.fault()?;
+        let writes = self.backing.writes_begun();
+        if writes != self.writes_stamped {
+            self.members.restamp()?;
+            self.writes_stamped = writes;
+        }
+        Ok(())
+    }
+
+    pub(super) fn invalidate(&mut self) -> Result<()> {
+        if self.is_writable() {
+            self.settle()?;
+        }
+        let renewed = self.renew();
+        self.first_error = renewed.clone().err();
+        renewed
+    }
+
+    fn renew(&mut self) -> Result<()> {
+        self.detach()?;
+        self.cache.clear(&self.stream)?;
+        self.members.measure()?;
+        self.recover()
+    }
+
+    pub(super) fn mark(&self) -> Result<Mark> {
+        Mark::take(&self.stream, &self.books, self.served())
+    }
+
+    pub(super) fn served_commands(&self) -> u64 {
+        self.served().commands
+    }
+
+    pub(super) fn receipt_since(&self, earlier: &Mark) -> Result<Receipt> {
+        let mut provenance = self.provenance.clone();
+        if let Some(ruled_out) = &self.choice.ruled_out {
+            Arc::make_mut(&mut provenance).ruled_out.push(ruled_out.clone());
+        }
+        let mut receipt = Receipt::new(Operation::Volume, self.options.route, provenance);
+        self.mark()?.account(earlier, self.options.line, &mut receipt);
+        let fallbacks = self.choice.fallbacks.iter().cloned().chain(self.backing.fallbacks(self.options.route));
+        fallbacks.for_each(|fallback| receipt.add_fallback(fallback));
+        Ok(receipt)
+    }
+
+    /// Flushes, and leaves the handle closed. Returns the first error, and the last receipt.
+    pub(super) fn close(mut self) -> (Result<()>, Result<Receipt>) {
+        let idle = self.device().synchronize().map_err(|error| Error::from(error).on(self.members.path()));
+        if idle.is_ok() && (self.is_writable() || !self.beacon.has_halted()) {
+            let _ = self.settle();
+        }
+        let outcome = idle.and_then(|()| self.check());
+        let detached = self.detach().or_else(|error| self.publish(State::default()).and(Err(error)));
+        let receipt = self.receipt_since(&self.opened);
+        std::mem::forget(self.state.take());
+        (outcome.and(detached), receipt)
+    }
+}

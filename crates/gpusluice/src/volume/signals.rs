@@ -1,0 +1,109 @@
+//! The words in host memory by which kernels report failures and the host ends their waits. No CUDA call reads them.
+
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use gpusluice_device::{Deferred, Device, Pinned};
+use gpusluice_nvme::{Failure, Opcode, Status};
+
+use super::layout::{Signals, status};
+use super::members::{Members, changed};
+use crate::{Error, ErrorKind, Result};
+
+const BY_REQUEST: u32 = 1;
+const BY_DEATH: u32 = 2;
+
+#[derive(Debug)]
+pub(super) struct Beacon(Deferred<Pinned>);
+
+impl Beacon {
+    pub(super) fn new(device: Device) -> Result<Self> {
+        Ok(Self(Deferred::new(Pinned::new(device, size_of::<Signals>())?)))
+    }
+
+    fn signals(&self) -> &Signals {
+        // SAFETY: aligned memory of that size, in which any bits are valid.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    pub(super) fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    pub(super) fn abort(&self) {
+        let _ = self.signals().abort.compare_exchange(0, BY_REQUEST, Release, Relaxed);
+    }
+
+    pub(super) fn report_dead_server(&self) {
+        self.signals().abort.store(BY_DEATH, Release);
+    }
+
+    /// Whether the queues must be reset before they are used again.
+    pub(super) fn has_halted(&self) -> bool {
+        let signals = self.signals();
+        signals.halted.load(Acquire) != status::OK || signals.abort.load(Acquire) != 0
+    }
+
+    pub(super) fn has_fault(&self) -> bool {
+        self.signals().fault.load(Acquire) != status::OK || self.has_halted()
+    }
+
+    /// No kernel is running.
+    pub(super) fn clear(&self) {
+        let signals = self.signals();
+        [&signals.abort, &signals.halted, &signals.fault].iter().for_each(|word| word.store(0, Release));
+    }
+
+    /// The first failure since `clear`. `failure` is what the file server knows of its own first one.
+    pub(super) fn fault(&self, members: &Members, deadline: Duration, failure: Option<&Failure>) -> Option<Error> {
+        let signals = self.signals();
+        let (status, abort) = (signals.fault.load(Acquire), signals.abort.load(Acquire));
+        let stopped = || match abort {
+            BY_DEATH => io::Error::other("its queue server has died"),
+            BY_REQUEST => io::Error::from_raw_os_error(libc::ECANCELED),
+            _ => io::Error::other("the controller completed a command that it was never given"),
+        };
+        if status == status::OK {
+            // A prefetch or a flush has no range to report.
+            let error = match signals.halted.load(Acquire) {
+                status::OK if abort == 0 => return None,
+                status::TIMED_OUT => ErrorKind::TimedOut(deadline).into(),
+                _ => Error::io("go on using the volume", stopped()),
+            };
+            return Some(error.on(members.path()));
+        }
+        let (address, detail) = (signals.fault_address.load(Relaxed), signals.fault_detail.load(Relaxed));
+        let range = address..address.saturating_add(signals.fault_len.load(Relaxed));
+        let (place, offset) = members.locate(address);
+        let path = &members.list[place].path;
+        let error = match status {
+            status::OUT_OF_RANGE => {
+                return Some(Error::from(ErrorKind::PastEnd { range, len: members.len }).on(members.path()));
+            }
+            status::READ_ONLY => Error::invalid(format!(
+                "a kernel wrote bytes {range:?} of a volume that is open for reading; open it with the mode \"r+\""
+            )),
+            status::TIMED_OUT => ErrorKind::TimedOut(deadline).into(),
+            status::IO_ERROR if detail != 0 => {
+                let opcode = Opcode::from_code((detail >> 16) as u8);
+                let known = failure.filter(|known| (Some(known.opcode), known.namespace) == (opcode, place));
+                let cause = match known.filter(|known| known.opcode == Opcode::Flush || known.range.start == offset) {
+                    Some(known) if known.error.kind() == io::ErrorKind::UnexpectedEof => return Some(changed(path)),
+                    Some(known) => known.error.clone(),
+                    None => io::Error::other(Status(detail as u16).to_string()).into(),
+                };
+                let action = match opcode {
+                    Some(Opcode::Flush) => "make the volume's writes durable".into(),
+                    Some(Opcode::Write) => {
+                        format!("write back bytes {range:?} of the volume, at offset {offset} of the file")
+                    }
+                    _ => format!("read bytes {range:?} of the volume, at offset {offset} of the file"),
+                };
+                ErrorKind::Io { action, source: cause }.into()
+            }
+            _ => Error::io(format!("reach bytes {range:?} of the volume"), stopped()),
+        };
+        Some(error.on(path))
+    }
+}

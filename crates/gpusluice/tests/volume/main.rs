@@ -1,0 +1,9 @@
+//! The real device runtime against the real server: on host threads, in simulated warps, and on a GPU if there is one.
+
+mod cache;
+mod faults;
+mod lifetime;
+mod model;
+mod rig;
+mod script;
+mod storage;
