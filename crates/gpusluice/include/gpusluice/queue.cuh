@@ -22,6 +22,33 @@ GPUSLUICE_DEVICE u32 wrapped(const State& state, u32 index) { return index < sta
 GPUSLUICE_DEVICE u32 first_slot_of(const State& state, u32 queue) { return queue * state.banks * 32; }
 GPUSLUICE_DEVICE u8* staging_of(const State& state, u32 slot) { return state.staging + (u64(slot) << state.line_shift); }
 
+// Copies between each chosen lane's staging and its way, two lines at a time. `copy_each` would need more registers,
+// where a whole transfer's are already live.
+template <bool ToStaging>
+GPUSLUICE_DEVICE void copy_lines(const State& state, Team team, bool chosen, u32 slot, u32 way) {
+    u32 left = team.ballot(chosen);
+    if (left == 0) return;
+    team.sync();
+    GPUSLUICE_NO_UNROLL
+    for (; left != 0; left &= left - 1) {
+        const u32 one = lowest_bit(left);
+        if (left & (left - 1)) left &= left - 1;
+        const u32 other = lowest_bit(left);
+        const u32 from[2] = {team.from(one, ToStaging ? way : slot), team.from(other, ToStaging ? way : slot)};
+        const u32 to[2] = {team.from(one, ToStaging ? slot : way), team.from(other, ToStaging ? slot : way)};
+        const auto at = [&](bool in_staging, u32 index, u32 offset) {
+            return reinterpret_cast<Vector*>((in_staging ? staging_of(state, index) : bytes_in(state, index)) + offset);
+        };
+        GPUSLUICE_NO_UNROLL
+        for (u32 offset = 16 * team.rank(); offset >> state.line_shift == 0; offset += 16 * team.size()) {
+            const Vector first = *at(!ToStaging, from[0], offset);
+            if (other != one) *at(ToStaging, to[1], offset) = *at(!ToStaging, from[1], offset);
+            *at(ToStaging, to[0], offset) = first;
+        }
+    }
+    team.sync();
+}
+
 // After a fence.
 GPUSLUICE_DEVICE void return_credit(const State& state, u32 slot) { add_fenced(&state.credits[slot / 32], 1u << slot % 32); }
 
@@ -148,7 +175,7 @@ GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue) {
     if (!team.any(slot != nowhere)) return false;
     const u32 way = slot == nowhere ? nowhere : state.slots[slot].way;
     const bool lands = way != nowhere && answer.status() == 0;
-    copy_each<2>(team, bytes_in(state, way), staging_of(state, slot), u32(lands) << state.line_shift);
+    copy_lines<false>(state, team, lands, slot, way);
     team.fence();
     if (way != nowhere) {
         const Hold fill{Hold::Fill, way, {load_relaxed(&state.tags[way])}};
@@ -174,8 +201,7 @@ GPUSLUICE_DEVICE bool exchange(const State& state, Team team, bool want, u32 opc
             slot = credit.slot;
             sent = team.any(slot != nowhere);
             if (sent) {
-                const bool writes = slot != nowhere && opcode == WriteCommand;
-                copy_each<2>(team, staging_of(state, slot), bytes_in(state, way), u32(writes) << state.line_shift);
+                copy_lines<true>(state, team, slot != nowhere && opcode == WriteCommand, slot, way);
                 if (!submit(state, team, credit, opcode, line, nowhere)) return false;
                 patience = {};
             }

@@ -69,7 +69,8 @@ struct Outcome {
     static constexpr u32 again = 0, served = 1 << 8;
 };
 
-template <Access access>
+// Each lane keeps `Depth` loads in flight, at four registers each.
+template <Access access, u32 Depth = 4>
 GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8* buffer, u64 len, bool alone) {
     constexpr bool writes = access == Access::Write, fetches = access != Access::Peek;
     constexpr bool copies = access != Access::Load && access != Access::Warm;
@@ -122,7 +123,7 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
             const bool ok = ready && answer.status() == 0;
             if (fetches) {
                 const u32 fill = ok && hold.kind == Hold::Fill ? bytes_of_line(state, line) : 0;
-                copy_each<4>(team, bytes_in(state, hold.way), source, fill);
+                copy_each<Depth>(team, bytes_in(state, hold.way), source, fill);
             }
             if (copies) {
                 const u8* mine = !ok || cleans ? nullptr : hold.kind == Hold::Bypass ? source : bytes_in(state, hold.way);
@@ -130,7 +131,7 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
                 const u32 piece = bytes ? piece_of(state, address, len) : 0;
                 bytes += u32(address) & ((1u << state.line_shift) - 1);
                 if (hold.kind == Hold::Hit) speculate(true);
-                copy_each<4>(team, writes ? bytes : buffer, writes ? buffer : bytes, piece, alone);
+                copy_each<Depth>(team, writes ? bytes : buffer, writes ? buffer : bytes, piece, alone);
                 if (hold.kind == Hold::Hit) speculate(false);
             }
 
@@ -186,7 +187,7 @@ GPUSLUICE_DEVICE void prefetch(const State& state, Team team, u64 address, u64 l
     if (state.sets == 0) return;
     len = address < state.len ? least(len, state.len - address) : 0;
     // A mapping has nobody to send a command to, and answers in the time that one would take to send.
-    if (state.flags & Mapped) return void(transfer<Access::Warm>(state, team, address, nullptr, len, false));
+    if (state.flags & Mapped) return void(transfer<Access::Warm, 2>(state, team, address, nullptr, len, false));
     for (u32 attempt = 0; team.any(len != 0);) {
         const u64 line = len != 0 ? address >> state.line_shift : no_line;
         bool wants = team.first_with(line) == lanes::self() && len != 0 && find(state, line) == nowhere;

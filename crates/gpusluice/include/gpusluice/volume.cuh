@@ -17,9 +17,9 @@ struct Volume {
     GPUSLUICE_DEVICE u64 size() const { return state->len; }
 
     // For one thread, whatever the rest of its warp is doing. Threads that call together share their fetches.
-    GPUSLUICE_DEVICE Status read(u64 address, void* to, u64 len) const { return each<Access::Read>(converged(Access::Read), address, to, len); }
+    GPUSLUICE_DEVICE Status read(u64 address, void* to, u64 len) const { return each<Access::Read, 2>(converged(Access::Read), address, to, len); }
     GPUSLUICE_DEVICE Status write(u64 address, const void* from, u64 len) const {
-        return each<Access::Write>(converged(Access::Write), address, from, len);
+        return each<Access::Write, 2>(converged(Access::Write), address, from, len);
     }
 
     // A hint that the range will be read. It waits for no command, and may be dropped.
@@ -52,10 +52,10 @@ struct Volume {
     // The whole warp calls, each lane with a range of its own, and each gets its own answer. A lane with nothing to
     // move passes a length of 0. This is the fastest way to move many small ranges.
     GPUSLUICE_DEVICE Status warp_read_each(u64 address, void* to, u64 len) const {
-        return each<Access::Read>(Team::warp(), address, to, len);
+        return each<Access::Read, 4>(Team::warp(), address, to, len);
     }
     GPUSLUICE_DEVICE Status warp_write_each(u64 address, const void* from, u64 len) const {
-        return each<Access::Write>(Team::warp(), address, from, len);
+        return each<Access::Write, 4>(Team::warp(), address, from, len);
     }
 
 private:
@@ -65,10 +65,10 @@ private:
     GPUSLUICE_DEVICE Team converged(Access access) const { return Team::converged(u64(state) + u32(access)); }
     GPUSLUICE_DEVICE static u8* bytes(const void* buffer) { return static_cast<u8*>(const_cast<void*>(buffer)); }
 
-    template <Access access>
+    template <Access access, u32 Depth>
     GPUSLUICE_DEVICE Status each(Team team, u64 address, const void* buffer, u64 len) const {
         const bool alone = team.any(detail::lanes::is_private(buffer));
-        return detail::transfer<access>(*state, team, address, bytes(buffer), len, alone);
+        return detail::transfer<access, Depth>(*state, team, address, bytes(buffer), len, alone);
     }
 };
 static_assert(sizeof(Volume) == sizeof(void*), "a Volume is passed as its handle");

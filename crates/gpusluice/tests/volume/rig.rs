@@ -79,9 +79,7 @@ impl Rig {
         KERNELS[self.pick(0, 1, 2)].get_or_init(|| {
             extern "C" fn only_on_a_gpu(_: *const c_void, _: u32, _: u32) {}
             let (ptx, host) = match self {
-                Self::Gpu(_) => {
-                    (std::fs::read(compile("nvcc", "-ptx -arch=compute_75")).unwrap(), only_on_a_gpu as HostEntry)
-                }
+                Self::Gpu(_) => (ptx(), only_on_a_gpu as HostEntry),
                 _ => (Vec::new(), self.load()),
             };
             let program =
@@ -132,6 +130,10 @@ pub fn run(command: &mut Command) -> String {
     text
 }
 
+fn ptx() -> Vec<u8> {
+    std::fs::read(compile("nvcc", "-ptx -arch=compute_75 -Werror=all-warnings")).unwrap()
+}
+
 /// Compiles script.cu, unless that has been done with these sources and flags.
 fn compile(compiler: &str, flags: &str) -> PathBuf {
     let (include, tests) = (sources().join("include"), sources().join("tests/volume"));
@@ -165,4 +167,10 @@ pub fn run_apart(test: &str, environment: &[(&str, &str)]) {
         .env("GPUSLUICE_TEST_RIGS", "gpu")
         .envs(environment.iter().copied());
     assert!(run(&mut command).contains("1 passed"));
+}
+
+#[test]
+#[ignore = "it needs nvcc; it also spares a later run on a GPU the compiling"]
+fn compiles_for_a_gpu() {
+    assert!(String::from_utf8(ptx()).unwrap().contains(".entry script"));
 }

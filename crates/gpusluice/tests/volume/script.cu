@@ -68,8 +68,7 @@ GPUSLUICE_DEVICE void run_thread(const Script& script, u64 thread) {
 }
 
 #if GPUSLUICE_GPU
-// Few enough registers that the device holds its most threads.
-extern "C" __global__ void __launch_bounds__(128, 16) script(const Script script) {
+extern "C" __global__ void script(const Script script) {
     run_thread(script, u64(blockIdx.x) * blockDim.x + threadIdx.x);
 }
 #else
