@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+# Where each crate's shared library lies in the package.
+LIBRARIES = {"python": "_native.abi3.so", "capi": "lib/libgpusluice.so"}
 
 
 def run(*command: str | Path) -> str:
@@ -38,13 +40,14 @@ def copy(source: str | Path, target: Path) -> None:
     shutil.copy(source, target)
 
 
-def pack_wheel(module: str, command: Path, folder: Path) -> None:
+def pack_wheel(libraries: dict[str, str], command: Path, folder: Path) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     name = f"{project['name']}-{project['version']}"
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch)
         shutil.copytree(ROOT / "python/gpusluice", tree / "gpusluice", ignore=shutil.ignore_patterns("__pycache__"))
-        copy(module, tree / "gpusluice/_native.abi3.so")
+        for crate, place in LIBRARIES.items():
+            copy(libraries[crate], tree / "gpusluice" / place)
         copy(command, tree / f"{name}.data/scripts/gpusluice")
         run(sys.executable, "-c", f"import setuptools.build_meta as b; b.prepare_metadata_for_build_wheel({scratch!r})")
         shutil.rmtree(tree / "gpusluice.egg-info", ignore_errors=True)
@@ -74,20 +77,21 @@ def main() -> None:
     (bundle / "wheels").mkdir(parents=True)
     (bundle / "built-in").write_text(f"{ROOT}\n")
     copy(ROOT / "scripts/bundle-run", bundle / "run")
+    libraries = {}
     for artifact in artifacts:
         crate, name, kind = (
             Path(artifact["manifest_path"]).parent.name,
             artifact["target"]["name"],
             artifact["target"]["kind"][0],
         )
-        if crate == "python":
+        if crate in LIBRARIES:
             if kind == "cdylib" and not artifact["profile"]["test"]:
-                module = artifact["filenames"][0]
+                libraries[crate] = artifact["filenames"][0]
         elif artifact["profile"]["test"]:
             copy(artifact["executable"], bundle / "tests" / crate / f"{kind}-{name}")
         elif artifact["executable"]:
             copy(artifact["executable"], bundle / ("examples" if kind == "example" else "bin") / name)
-    pack_wheel(module, bundle / "bin/gpusluice", bundle / "wheels")
+    pack_wheel(libraries, bundle / "bin/gpusluice", bundle / "wheels")
     fetch_peers(arguments.python, bundle / "wheels")
     print(f"{bundle}: {sum(path.stat().st_size for path in bundle.rglob('*')) / 2**20:.0f} MiB")
 

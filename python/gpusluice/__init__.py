@@ -10,7 +10,7 @@ from gpusluice import _native
 from gpusluice._native import File, Job, Receipt, open, pinned_bytes
 from gpusluice._table import Table
 
-__all__ = ["File", "Job", "Receipt", "Table", "include_dir", "open", "pinned_bytes"]
+__all__ = ["File", "Job", "Receipt", "Table", "include_dir", "library_dir", "open", "pinned_bytes"]
 __version__: str = _native.VERSION
 
 atexit.register(_native.finish_jobs)
@@ -19,3 +19,8 @@ atexit.register(_native.finish_jobs)
 def include_dir() -> str:
     """The folder of the C++ headers, for `nvcc -I`, `cupy.RawKernel` and torch extensions."""
     return os.path.join(os.path.dirname(os.path.abspath(__file__)), "include")
+
+
+def library_dir() -> str:
+    """The folder of libgpusluice.so, for the linker's `-L` and `-rpath`. `gpusluice.h` is in `include_dir()`."""
+    return os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib")

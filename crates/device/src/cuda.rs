@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -87,22 +88,38 @@ pub(crate) fn current() -> Option<u32> {
     }
 }
 
-/// The GPU that holds `address`, or none for host memory.
-pub(crate) fn owner_of(address: u64) -> Result<Option<Gpu>> {
+/// The GPU that holds `address` and the allocation around it, or none for host memory.
+pub(crate) fn owner_of(address: u64) -> Result<Option<(Gpu, Range<u64>)>> {
     use sys::CUpointer_attribute::*;
     driver()?;
-    let mut asked =
-        [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_CONTEXT];
+    let mut asked = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_CONTEXT,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
     let (mut kind, mut ordinal, mut context) = (0_u32, 0_u32, 0_usize);
-    let mut answers = [(&raw mut kind).cast(), (&raw mut ordinal).cast(), (&raw mut context).cast()];
+    let (mut start, mut len) = (0_u64, 0_usize);
+    let mut answers = [
+        (&raw mut kind).cast(),
+        (&raw mut ordinal).cast(),
+        (&raw mut context).cast(),
+        (&raw mut start).cast(),
+        (&raw mut len).cast(),
+    ];
     // SAFETY: each answer has the type of its attribute.
-    unsafe { call!(cuPointerGetAttributes(3, asked.as_mut_ptr(), answers.as_mut_ptr(), address)) }?;
+    unsafe { call!(cuPointerGetAttributes(5, asked.as_mut_ptr(), answers.as_mut_ptr(), address)) }?;
     if kind == 0 || kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32 {
         return Ok(None);
     }
     let gpu = Gpu::open(ordinal)?;
     // Memory from a pool or from the virtual memory calls has no context.
-    if context == 0 || context == gpu.0.handle { Ok(Some(gpu)) } else { Err(Error::ForeignContext(ordinal)) }
+    if context == 0 || context == gpu.0.handle {
+        Ok(Some((gpu, start..start + len as u64)))
+    } else {
+        Err(Error::ForeignContext(ordinal))
+    }
 }
 
 /// What the driver says of a GPU. It needs no context.

@@ -97,7 +97,12 @@ impl Device {
 
     /// The GPU that holds `address`, or none if CUDA takes it for host memory.
     pub fn holding(address: u64) -> Result<Option<Self>> {
-        Ok(cuda::owner_of(address)?.map(Self::Cuda))
+        Ok(Self::allocation_at(address)?.map(|(device, _)| device))
+    }
+
+    /// Like [`Device::holding`], with the addresses of the whole allocation, or of the reserved range that it is mapped in.
+    pub fn allocation_at(address: u64) -> Result<Option<(Self, std::ops::Range<u64>)>> {
+        Ok(cuda::owner_of(address)?.map(|(gpu, range)| (Self::Cuda(gpu), range)))
     }
 
     /// What the driver says of it; none for the CPU.

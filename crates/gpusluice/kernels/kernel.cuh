@@ -30,8 +30,9 @@ GPUSLUICE_DEVICE void block_barrier() { __syncthreads(); }
 #define GPUSLUICE_SHARED
 inline void block_barrier() {}
 
+// The suffix keeps it apart from the functions of gpusluice.h.
 #define GPUSLUICE_KERNEL(name, Parameters, body)                                      \
-    extern "C" void name(const void* parameters, u32 block, u32 blocks) {             \
+    extern "C" void name##_on_host(const void* parameters, u32 block, u32 blocks) {   \
         body(*static_cast<const Parameters*>(parameters), Place{0, 1, block, blocks}); \
     }
 

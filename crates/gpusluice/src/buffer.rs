@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpusluice_device::{Device, Memory, Stream, retire};
+use gpusluice_device::{Device, Error as DeviceError, Memory, Stream, retire};
 
 use crate::{Error, Result};
 
@@ -19,6 +19,22 @@ pub enum Place {
 }
 
 impl Place {
+    /// Asks CUDA whose memory the `len` bytes at `address` are, and refuses bytes that leave their GPU allocation.
+    /// Where there is no CUDA to ask, they are the host's.
+    pub fn of(address: u64, len: usize) -> Result<Self> {
+        let misfit = |problem: &str| Error::invalid(format!("the buffer of {len} bytes at {address:#x} {problem}"));
+        let end = address.checked_add(len as u64).filter(|&end| end <= isize::MAX as u64 && (address > 0 || len == 0));
+        let end = end.ok_or_else(|| misfit("is not memory"))?;
+        match Device::allocation_at(address) {
+            Ok(Some((_, whole))) if !whole.is_empty() && end > whole.end => {
+                Err(misfit(&format!("runs {} bytes past the end of its allocation", end - whole.end)))
+            }
+            Ok(Some((device, _))) => Ok(Self::Device(device)),
+            Ok(None) | Err(DeviceError::NoCuda(_) | DeviceError::Forked) => Ok(Self::Host),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     /// The device that a receipt names.
     pub fn device(self) -> Device {
         match self {

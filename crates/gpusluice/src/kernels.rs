@@ -10,7 +10,8 @@ macro_rules! kernels {
             )),
         };
         unsafe extern "C" {
-            $(fn $name(parameters: *const std::ffi::c_void, block: u32, blocks: u32);)+
+            $(#[link_name = concat!(stringify!($name), "_on_host")]
+            fn $name(parameters: *const std::ffi::c_void, block: u32, blocks: u32);)+
         }
         $(pub(crate) static $kernel: gpusluice_device::Kernel = gpusluice_device::Kernel {
             program: &PROGRAM,

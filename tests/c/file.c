@@ -1,0 +1,105 @@
+/* file CASE DATA: gpusluice.h's File from plain C. It works in the current folder. */
+#include <errno.h>
+#include <gpusluice.h>
+
+#include "expect.h"
+
+#define OK(call) EXPECT((call) == GPUSLUICE_OK || !fprintf(stderr, "%s\n", gpusluice_last_error()))
+#define FAILS(call, status, words) EXPECT((call) == (status) && strstr(gpusluice_last_error(), words))
+
+static const char* path;
+static char *truth, *buffer;
+static size_t size;
+static gpusluice_file* file;
+static gpusluice_receipt* receipt;
+
+static void reads_give_the_files_bytes_and_a_receipt(void) {
+    const char* options[] = {"route=buffered", " Threads = 2", "pinned=64 MiB", "deadline=7.5", NULL};
+    uint64_t count;
+    OK(gpusluice_file_open(path, "rb", options, &file));
+    OK(gpusluice_file_size(file, &count));
+    EXPECT(count == size);
+    OK(gpusluice_file_read(file, buffer, size - 3, 3, &receipt));
+    EXPECT(memcmp(buffer, truth + 3, size - 3) == 0 && gpusluice_receipt_bytes(receipt) == size - 3);
+    OK(gpusluice_receipt_bytes_by(receipt, "buffered", &count));
+    EXPECT(count == size - 3 && gpusluice_receipt_seconds(receipt) > 0);
+    FAILS(gpusluice_receipt_bytes_by(receipt, "bufered", &count), GPUSLUICE_INVALID, "did you mean");
+    EXPECT(strstr(gpusluice_receipt_text(receipt), "buffered") && !strcmp(gpusluice_receipt_outcome(receipt), "accept"));
+    puts(gpusluice_receipt_json(receipt));
+    gpusluice_receipt_free(receipt);
+
+    const gpusluice_range ranges[] = {{size - 5, 0, 5}, {1, 5, 4097}};
+    OK(gpusluice_file_read_ranges(file, buffer, size, ranges, 2, NULL));
+    EXPECT(memcmp(buffer, truth + size - 5, 5) == 0 && memcmp(buffer + 5, truth + 1, 4097) == 0);
+    OK(gpusluice_file_release(file));
+    OK(gpusluice_file_close(file));
+}
+
+static void a_short_read_never_passes_as_whole(void) {
+    uint64_t count;
+    OK(gpusluice_file_open(path, "r", NULL, &file));
+    memset(buffer, 7, 100);
+    receipt = (gpusluice_receipt*)buffer;
+    FAILS(gpusluice_file_read(file, buffer, 100, size - 10, &receipt), GPUSLUICE_PAST_END, path);
+    EXPECT(receipt == NULL && buffer[0] == 7);
+    OK(gpusluice_file_read_up_to(file, buffer, 100, size - 10, &count, NULL));
+    EXPECT(count == 10 && memcmp(buffer, truth + size - 10, 10) == 0 && buffer[10] == 7);
+    OK(gpusluice_file_close(file));
+}
+
+static void writes_and_jobs_keep_their_order(void) {
+    const gpusluice_range swapped[] = {{0, 10, 10}, {10, 0, 10}};
+    gpusluice_job* job;
+    size_t written;
+    OK(gpusluice_file_open("out.bin", "w", NULL, &file));
+    OK(gpusluice_file_write(file, truth, 100, 0, NULL));
+    OK(gpusluice_file_write_ranges(file, truth, size, swapped, 2, NULL));
+    OK(gpusluice_file_write_async(file, truth + 100, size - 100, 100, NULL, NULL));
+    OK(gpusluice_file_read_async(file, buffer + 20, size - 20, 20, NULL, NULL));
+    OK(gpusluice_file_read_ranges_async(file, buffer, size, swapped, 2, NULL, NULL));
+    OK(gpusluice_file_write_ranges_async(file, buffer, size, &(gpusluice_range){0, 0, 20}, 1, NULL, &job));
+    OK(gpusluice_job_wait(job, &receipt));
+    EXPECT(gpusluice_job_done(job) && gpusluice_receipt_bytes(receipt) == 20 && memcmp(buffer, truth, size) == 0);
+    gpusluice_job_free(job);
+    OK(gpusluice_file_sync(file));
+    EXPECT(memcmp(contents("out.bin", &written), truth, size) == 0 && written == size);
+
+    OK(gpusluice_file_read_async(file, buffer, 2, size - 1, NULL, NULL));
+    FAILS(gpusluice_file_close(file), GPUSLUICE_PAST_END, "out.bin");
+}
+
+static void bad_calls_say_what_is_wrong(void) {
+    FAILS(gpusluice_file_open("absent", "r", NULL, &file), GPUSLUICE_IO, "absent");
+    EXPECT(gpusluice_last_errno() == ENOENT && file == NULL);
+    FAILS(gpusluice_file_open(NULL, "r", NULL, &file), GPUSLUICE_INVALID, "`path` is NULL");
+    FAILS(gpusluice_file_open(path, "a", NULL, &file), GPUSLUICE_INVALID, "not a mode");
+    FAILS(gpusluice_file_open("new", "w", NULL, NULL), GPUSLUICE_INVALID, "`file` is NULL");
+    EXPECT(fopen("new", "r") == NULL);
+    const char* wrong[][2] = {{"rout=auto", "did you mean \"route\""}, {"route", "name=value"}, {"pinned=much", "pinned=much"},
+                              {"threads=-1", "threads=-1"}, {"deadline=nan", "seconds"}};
+    for (size_t i = 0; i < sizeof wrong / sizeof *wrong; ++i)
+        FAILS(gpusluice_file_open(path, "r", (const char*[]){wrong[i][0], NULL}, &file), GPUSLUICE_INVALID, wrong[i][1]);
+    FAILS(gpusluice_file_open("new", "w", (const char*[]){"route=mapped", NULL}, &file), GPUSLUICE_ROUTE_UNAVAILABLE, "mapped");
+
+    FAILS(gpusluice_file_read(NULL, buffer, 1, 0, NULL), GPUSLUICE_INVALID, "`file` is NULL");
+    OK(gpusluice_file_open(path, "r", NULL, &file));
+    FAILS(gpusluice_file_read(file, NULL, 1, 0, NULL), GPUSLUICE_INVALID, "not memory");
+    FAILS(gpusluice_file_read(file, buffer, (size_t)-1, 0, NULL), GPUSLUICE_INVALID, "not memory");
+    FAILS(gpusluice_file_write(file, buffer, 1, 0, NULL), GPUSLUICE_INVALID, "only for reading");
+    FAILS(gpusluice_file_read_ranges(file, buffer, 8, NULL, 1, NULL), GPUSLUICE_INVALID, "`ranges` is NULL");
+    FAILS(gpusluice_file_read_ranges(file, buffer, 8, &(gpusluice_range){0, 4, 5}, 1, NULL), GPUSLUICE_INVALID, "does not fit");
+    OK(gpusluice_file_read(file, NULL, 0, 0, NULL));
+    OK(gpusluice_file_close(file));
+    OK(gpusluice_file_close(NULL));
+}
+
+int main(int count, char** words) {
+    EXPECT(count == 3);
+    truth = contents(path = words[2], &size);
+    buffer = malloc(size);
+    CASE(reads_give_the_files_bytes_and_a_receipt);
+    CASE(a_short_read_never_passes_as_whole);
+    CASE(writes_and_jobs_keep_their_order);
+    CASE(bad_calls_say_what_is_wrong);
+    return 2;
+}
