@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -13,6 +14,8 @@ type Work = Box<dyn FnOnce() + Send>;
 pub(crate) struct Queue {
     state: Mutex<State>,
     advanced: Condvar,
+    /// What its kernels have used.
+    pub(crate) cpu: Mutex<Duration>,
 }
 
 #[derive(Default)]
@@ -91,9 +94,13 @@ impl Queue {
 ///
 /// # Safety
 /// `parameters` is the address of the struct that the kernel takes, and upholds its contract.
-pub(crate) unsafe fn run_grid(kernel: &Kernel, parameters: usize, blocks: u32) {
-    // SAFETY: the caller's promise.
-    let run = |block| unsafe { (kernel.host)(parameters as _, block, blocks) };
+pub(crate) unsafe fn run_grid(queue: &Queue, kernel: &Kernel, parameters: usize, blocks: u32) {
+    let run = |block| {
+        let before = thread_cpu();
+        // SAFETY: the caller's promise.
+        unsafe { (kernel.host)(parameters as _, block, blocks) };
+        *queue.cpu.lock() += thread_cpu().saturating_sub(before);
+    };
     std::thread::scope(|scope| {
         let spawn = |block| std::thread::Builder::new().spawn_scoped(scope, move || run(block));
         let left: Vec<u32> = (0..blocks).filter(|&block| block == 0 || spawn(block).is_err()).collect();
@@ -109,4 +116,9 @@ pub(crate) fn cores() -> u32 {
         std::thread::available_parallelism().ok().map(|cores| cores.get() as u32).filter(|&cores| cores < allowed)
     });
     allowed.min(quota.unwrap_or(u32::MAX)).max(1)
+}
+
+/// The CPU time that this thread has used since it began.
+pub fn thread_cpu() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -15,6 +15,7 @@ mod retire;
 mod stream;
 
 pub use backoff::Backoff;
+pub use cpu::thread_cpu;
 pub use cuda::Gpu;
 pub use device::{Device, DeviceChoice, Info};
 pub use error::{Error, Result};

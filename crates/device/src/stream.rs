@@ -79,6 +79,14 @@ impl Stream {
         }
     }
 
+    /// The host's CPU time that its kernels have used, which on a GPU is none.
+    pub fn cpu_time(&self) -> std::time::Duration {
+        match &self.0 {
+            Kind::Cpu(queue) => *queue.cpu.lock(),
+            Kind::Cuda { .. } => std::time::Duration::ZERO,
+        }
+    }
+
     /// Takes one of two ways, the second with the context current.
     fn on<T>(
         &self,
@@ -134,8 +142,11 @@ impl Stream {
         parameters: P,
     ) -> Result<()> {
         self.on(
-            // SAFETY: the caller's promise.
-            |queue| queue.push(move || unsafe { cpu::run_grid(kernel, &raw const parameters as usize, grid.blocks) }),
+            |queue| {
+                let own = queue.clone();
+                // SAFETY: the caller's promise.
+                queue.push(move || unsafe { cpu::run_grid(&own, kernel, &raw const parameters as usize, grid.blocks) })
+            },
             |gpu, stream| {
                 let (function, mut list) = (gpu.function(kernel)?, [(&raw const parameters).cast_mut().cast()]);
                 let (Grid { blocks, threads }, list) = (grid, list.as_mut_ptr());

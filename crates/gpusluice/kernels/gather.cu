@@ -1,143 +1,15 @@
-// Gathers rows of a table. The layouts here are those of src/table/batch.rs.
-//
-// Random reads of host memory are bound by address translation, not by the link, so a large batch is taken in address
-// order: `sift` removes repeats and counts the rest into buckets, `scan` and `place` finish that counting sort, `fetch`
-// reads each row once, and `repeat` copies it to the other places that asked for it.
-#include <gpusluice/copy.cuh>
-
-#include "kernel.cuh"
+// Reads a Table's rows, each once, and copies them to the other places that asked for them.
+#include "batch.cuh"
 
 namespace gpusluice {
 namespace detail {
-
-// What a call found. Calls that nobody waits for share one.
-struct Findings {
-    u64 has_bad_id, bad_id, bad_position;
-    u64 rows, repeats;
-};
-
-struct Batch {
-    const u8* table;
-    u64 rows, row_bytes;
-    const void* ids;
-    u64 count;
-    i64 padding_id;
-    u8* out;
-    Findings* findings;
-    u32* is_refused;  // zero at first, like `unique`, `seen` and `buckets`
-    u32* unique;
-    u32* seen;     // a hash table of positions, plus one
-    u32* buckets;
-    u32* first;    // for each position, the one that fetches its row
-    u32* order;    // positions by address; null for a batch that is taken as it comes
-    u32 seen_bits, bucket_count, bucket_shift;
-    u32 id_bytes, has_padding;
-};
-static_assert(sizeof(Batch) == 136, "src/table/batch.rs");
-
-GPUSLUICE_DEVICE i64 id_at(const Batch& batch, u64 position) {
-    return batch.id_bytes == 8 ? static_cast<const i64*>(batch.ids)[position]
-                               : static_cast<const int*>(batch.ids)[position];
-}
-
-GPUSLUICE_DEVICE bool is_padding(const Batch& batch, i64 id) { return batch.has_padding && id == batch.padding_id; }
-
-// Adds up one count for each thread with one atomic for each warp.
-GPUSLUICE_DEVICE void add_counts(u64* total, u32 count) {
-#if GPUSLUICE_GPU
-    for (u32 step = warp_lanes / 2; step > 0; step /= 2) count += __shfl_down_sync(~0u, count, step);
-#endif
-    if (lane() == 0 && count != 0) add_relaxed(total, u64(count));
-}
-
-// Runs before anything is written, so that a batch with a bad id changes nothing.
-GPUSLUICE_DEVICE void validate(const Batch& batch, Place place) {
-    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
-        const i64 id = id_at(batch, position);
-        if (u64(id) < batch.rows || is_padding(batch, id)) continue;
-        compare_exchange_relaxed(batch.is_refused, 0u, 1u);
-        if (compare_exchange_relaxed(&batch.findings->has_bad_id, 0ull, 1ull) == 0) {
-            batch.findings->bad_id = u64(id);
-            batch.findings->bad_position = position;
-        }
-        return;
-    }
-}
-GPUSLUICE_KERNEL(gpusluice_validate, Batch, validate)
-
-// Padding sorts first.
-GPUSLUICE_DEVICE u32* bucket_of(const Batch& batch, i64 id) {
-    return batch.buckets + (u64(id) < batch.rows ? u64(id) >> batch.bucket_shift : 0);
-}
-
-GPUSLUICE_DEVICE u32 peek(const u32* word) {
-#if GPUSLUICE_GPU
-    return *static_cast<const volatile u32*>(word);
-#else
-    return __atomic_load_n(word, __ATOMIC_RELAXED);
-#endif
-}
-
-// The position that came first with `id`: this one, if none did.
-GPUSLUICE_DEVICE u32 first_with(const Batch& batch, i64 id, u32 position) {
-    for (u32 slot = u32(u64(id) * 0x9e3779b97f4a7c15ull >> (64 - batch.seen_bits));; ++slot) {
-        u32* entry = batch.seen + (slot & ((1u << batch.seen_bits) - 1));
-        // Looking first spares a hot row's entry a queue of atomics.
-        u32 other = peek(entry);
-        if (other == 0) other = compare_exchange_relaxed(entry, 0u, position + 1);
-        if (other == 0) return position;
-        if (id_at(batch, other - 1) == id) return other - 1;
-    }
-}
-
-GPUSLUICE_DEVICE void sift(const Batch& batch, Place place) {
-    if (*batch.is_refused) return;
-    u32 repeats = 0;
-    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
-        const i64 id = id_at(batch, position);
-        const u32 first = batch.first[position] = first_with(batch, id, u32(position));
-        if (first == position) add_relaxed(bucket_of(batch, id), 1u);
-        repeats += first != position && !is_padding(batch, id);
-    }
-    add_counts(&batch.findings->repeats, repeats);
-}
-GPUSLUICE_KERNEL(gpusluice_sift, Batch, sift)
-
-// One block turns the buckets' counts into their starts.
-GPUSLUICE_DEVICE void scan(const Batch& batch, Place place) {
-    GPUSLUICE_SHARED u32 starts[1024];
-    const u32 share = (batch.bucket_count + place.threads - 1) / place.threads;
-    const u32 begin = least(place.thread * share, batch.bucket_count), end = least(begin + share, batch.bucket_count);
-    u32 sum = 0;
-    for (u32 i = begin; i < end; ++i) sum += batch.buckets[i];
-    starts[place.thread] = sum;
-    block_barrier();
-    if (place.thread == 0) {
-        u32 total = 0;
-        for (u32 i = 0; i < place.threads; ++i) total += starts[i], starts[i] = total - starts[i];
-        *batch.unique = total;
-    }
-    block_barrier();
-    sum = starts[place.thread];
-    for (u32 i = begin; i < end; ++i) sum += batch.buckets[i], batch.buckets[i] = sum - batch.buckets[i];
-}
-GPUSLUICE_KERNEL(gpusluice_scan, Batch, scan)
-
-GPUSLUICE_DEVICE void place_in_order(const Batch& batch, Place place) {
-    if (*batch.is_refused) return;
-    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
-        if (batch.first[position] != position) continue;
-        batch.order[add_relaxed(bucket_of(batch, id_at(batch, position)), 1u)] = u32(position);
-    }
-}
-GPUSLUICE_KERNEL(gpusluice_place, Batch, place_in_order)
 
 // Rows narrower than this go to a part of a warp each.
 constexpr u32 wide_row_bytes = warp_lanes > 1 ? 256 : 0;
 // Wider rows are shared out among warps in parts of this length.
 constexpr u32 part_bytes = 16384;
 
-// Where a row comes from and goes to. No source means zeros, and no target means nothing to do.
+// No source means zeros, and no target means nothing to do.
 struct RowMove {
     u8* to;
     const u8* from;
@@ -156,11 +28,11 @@ GPUSLUICE_DEVICE void copy_narrow_rows(const Batch& batch, Place place, u64 coun
     }
 }
 
-// Copies the row that `find` gives for each number below `count`.
+// Copies the row that `find` gives for each number below `count`. The sources are rows of the array at `base`.
 template <class Find>
-GPUSLUICE_DEVICE void copy_rows(const Batch& batch, Place place, u64 count, Find find) {
+GPUSLUICE_DEVICE void copy_rows(const Batch& batch, Place place, const u8* base, u64 count, Find find) {
     if (batch.row_bytes < wide_row_bytes) {
-        const u64 alignment = batch.row_bytes | u64(batch.table) | u64(batch.out);
+        const u64 alignment = batch.row_bytes | u64(base) | u64(batch.buffer);
         if (alignment % 16 == 0) return copy_narrow_rows<Vector>(batch, place, count, find);
         if (alignment % 4 == 0) return copy_narrow_rows<u32>(batch, place, count, find);
         return copy_narrow_rows<u8>(batch, place, count, find);
@@ -176,31 +48,63 @@ GPUSLUICE_DEVICE void copy_rows(const Batch& batch, Place place, u64 count, Find
     }
 }
 
-GPUSLUICE_DEVICE void fetch(const Batch& batch, Place place) {
-    if (*batch.is_refused) return;
-    u32 rows = 0;
-    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
-        rows += !is_padding(batch, id_at(batch, position));
+// Tells the volume of the rows, among `items`, that `is_counted` picks and that it has not seen go by.
+template <class Pick>
+GPUSLUICE_DEVICE u64 count_rows(const Batch& batch, Place place, u64 items, u32 as, u32 bytes_as, Pick is_counted) {
+    u64 rows = 0;
+    for (u64 item = place.grid_thread(); item < items; item += place.grid_threads()) rows += is_counted(item);
+    if (rows != 0) {
+        count(*batch.volume.state, Requests, rows);
+        count(*batch.volume.state, as, rows);
+        count(*batch.volume.state, bytes_as, rows * batch.row_bytes);
     }
-    add_counts(&batch.findings->rows, rows);
-    copy_rows(batch, place, batch.order ? *batch.unique : batch.count, [&](u64 item) {
-        const u64 position = batch.order ? batch.order[item] : item;
-        const i64 id = id_at(batch, position);
-        const bool is_row = !is_padding(batch, id) && u64(id) < batch.rows;
-        return RowMove{batch.out + position * batch.row_bytes, is_row ? batch.table + id * batch.row_bytes : nullptr};
-    });
+    return rows;
+}
+
+// Through the cache, or the queues, or both.
+GPUSLUICE_DEVICE void fetch(const Batch& batch, Place place) {
+    if (batch.progress->is_refused) return;
+    move_by_lines(batch, place, [&](u64 address, u8* to, u64 len) { batch.volume.warp_read_each(address, to, len); });
 }
 GPUSLUICE_KERNEL(gpusluice_fetch, Batch, fetch)
 
-GPUSLUICE_DEVICE void repeat(const Batch& batch, Place place) {
-    if (*batch.is_refused || *batch.unique == batch.count) return;
-    copy_rows(batch, place, batch.count, [&](u64 position) {
-        const u64 first = batch.first[position];
-        return RowMove{first == position ? nullptr : batch.out + position * batch.row_bytes,
-                       batch.out + first * batch.row_bytes};
+// With a mapping and no cache there are no lines to think of.
+GPUSLUICE_DEVICE void fetch_plainly(const Batch& batch, Place place) {
+    if (batch.progress->is_refused) return;
+    const u8* table = mapped_address(batch.volume);
+    // The route can have changed since a graph was captured.
+    if (!table) return void(report(*batch.volume.state, Status::Closed, 0, 0));
+    copy_rows(batch, place, table, wanted(batch), [&](u64 item) {
+        const u64 position = position_of(batch, item);
+        const i64 id = id_at(batch, position);
+        return RowMove{is_row(batch, id) ? batch.buffer + position * batch.row_bytes : nullptr, table + id * batch.row_bytes};
     });
+    const auto is_fetched = [&](u64 item) { return batch.order || is_row(batch, id_at(batch, item)); };
+    if (const u64 rows = count_rows(batch, place, wanted(batch), Misses, MappedBytes, is_fetched)) {
+        count(*batch.volume.state, MappedFetches, rows);
+        count(*batch.volume.state, MappedFetchedBytes, rows * batch.row_bytes);
+    }
 }
-GPUSLUICE_KERNEL(gpusluice_repeat, Batch, repeat)
+GPUSLUICE_KERNEL(gpusluice_fetch_plainly, Batch, fetch_plainly)
+
+// Fills the places of repeats and of padding.
+GPUSLUICE_DEVICE void finish(const Batch& batch, Place place) {
+    if (batch.progress->is_refused || !(batch.progress->has_repeats || batch.has_padding)) return;
+    const auto original_of = [&](u64 position) -> u64 {
+        const u32 entry = batch.order ? batch.entries[position] : nowhere;
+        return entry == nowhere ? position : batch.seen[entry] - 1;
+    };
+    copy_rows(batch, place, batch.buffer, batch.count, [&](u64 position) {
+        u8* to = batch.buffer + position * batch.row_bytes;
+        const u64 original = original_of(position);
+        if (original != position) return RowMove{to, batch.buffer + original * batch.row_bytes};
+        return RowMove{batch.has_padding && is_padding(batch, id_at(batch, position)) ? to : nullptr, nullptr};
+    });
+    const bool is_plain = batch.volume.state->sets == 0 && mapped_address(batch.volume);
+    const auto is_repeat = [&](u64 position) { return original_of(position) != position; };
+    count_rows(batch, place, batch.count, Merged, is_plain ? MappedBytes : CacheBytes, is_repeat);
+}
+GPUSLUICE_KERNEL(gpusluice_finish, Batch, finish)
 
 }  // namespace detail
 }  // namespace gpusluice

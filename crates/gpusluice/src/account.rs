@@ -4,20 +4,14 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpusluice_device::Device;
+use gpusluice_device::{Device, thread_cpu};
 use gpusluice_provenance::{DeviceFacts, Latency, Provenance, Receipt};
-use rustix::time::{ClockId, clock_gettime};
 
 /// Measures elapsed time, and the CPU time of the thread that started it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stopwatch {
     started: Instant,
     cpu: Duration,
-}
-
-/// The CPU time that this thread has used since it began.
-pub(crate) fn thread_cpu() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 impl Stopwatch {

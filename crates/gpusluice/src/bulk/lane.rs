@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use gpusluice_device::thread_cpu;
+
 use super::chunks::Chunk;
 use super::dispatch::Gate;
 use super::request::{Direction, Piece, bytes_of};
 use super::staging::Slot;
 use super::work::{Task, Work};
-use crate::account::thread_cpu;
 use crate::pinning::Refusal;
 use crate::{Error, Result};
 

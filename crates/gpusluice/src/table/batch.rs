@@ -1,191 +1,238 @@
-//! Queues the kernels of one gather. The layouts are those of `kernels/gather.cu`.
+//! Queues the kernels of one batch. The layouts are those of `kernels/batch.cuh`.
+
+use std::ops::Range;
 
 use gpusluice_device::{Device, Grid, Kernel, Stream};
 
-use crate::kernels::kernels;
-use crate::{ErrorKind, Layout, Result};
+use crate::{ErrorKind, Ids, Layout, Result, Volume};
 
-kernels!("gather":
-    VALIDATE = gpusluice_validate,
-    SIFT = gpusluice_sift,
-    SCAN = gpusluice_scan,
-    PLACE = gpusluice_place,
-    FETCH = gpusluice_fetch,
-    REPEAT = gpusluice_repeat,
-);
+mod order {
+    crate::kernels::kernels!("order":
+        VALIDATE = gpusluice_validate, SIFT = gpusluice_sift, SCAN = gpusluice_scan, PLACE = gpusluice_place);
+}
+mod gather {
+    crate::kernels::kernels!("gather":
+        FETCH = gpusluice_fetch, FETCH_PLAINLY = gpusluice_fetch_plainly, FINISH = gpusluice_finish);
+}
+mod fill {
+    crate::kernels::kernels!("fill": STORE = gpusluice_store_rows, LOAD = gpusluice_load_rows);
+}
+use fill::{LOAD, STORE};
+use gather::{FETCH, FETCH_PLAINLY, FINISH};
+use order::{PLACE, SCAN, SIFT, VALIDATE};
 
-/// Longer lists are gathered in parts, which bounds the scratch.
+/// Longer lists are taken in parts, which bounds the scratch.
 const MOST_IDS: u64 = 4 << 20;
-/// Below this, four more launches cost more than ordering gains.
+/// For a gather below this, four more launches cost more than ordering gains.
 const WORTH_ORDERING: u64 = 4096;
+/// Finer buckets cost more to scan than they gain.
 const MOST_BUCKETS: u64 = 1 << 16;
 const THREADS: u32 = 256;
 
-/// Scratch starts with a call's own findings, its refusal flag and its count of unique ids.
-const REFUSED_AT: u64 = size_of::<Findings>() as u64;
-const HEAD_BYTES: u64 = 64;
-const UNIQUE_AT: u64 = HEAD_BYTES;
+/// Scratch starts with the call's own bad id, and then its progress, whose first word lasts for the whole call.
+const PROGRESS_AT: u64 = 60;
+const PER_PART_AT: u64 = 64;
+const SEEN_AT: u64 = 128;
 
-/// What the kernels found.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Findings {
-    has_bad_id: u64,
-    bad_id: i64,
-    bad_position: u64,
-    /// Rows delivered, padding apart.
-    pub(super) rows: u64,
-    /// Those of them that were copied from an earlier place in their batch.
-    pub(super) repeats: u64,
+fn knob(name: &str, default: u32) -> u32 {
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
 }
 
-impl Findings {
+/// The first id that was out of range.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct BadId {
+    is_set: u64,
+    id: i64,
+    position: u64,
+}
+
+impl BadId {
+    /// Waits for `stream`, and fails if a bad id has been noted at `address`.
+    ///
     /// # Safety
-    /// `address` holds findings, in the memory of `stream`'s device.
-    pub(super) unsafe fn read(stream: &Stream, address: u64) -> Result<Self> {
-        let mut findings = Self::default();
+    /// `address` holds one, in the memory of `stream`'s device.
+    pub(super) unsafe fn require_none(stream: &Stream, address: u64, layout: &Layout) -> Result<()> {
+        let mut bad = Self::default();
         // A copy to pageable memory would spin until the stream got there.
         stream.synchronize()?;
         // SAFETY: the caller's promise, and a local that outlives the wait.
-        unsafe { stream.copy(&raw mut findings as u64, address, size_of::<Self>()) }?;
+        unsafe { stream.copy(&raw mut bad as u64, address, size_of::<Self>()) }?;
         stream.spin()?;
-        Ok(findings)
-    }
-
-    pub(super) fn require_valid(&self, layout: &Layout) -> Result<()> {
-        if self.has_bad_id == 0 {
+        if bad.is_set == 0 {
             return Ok(());
         }
-        Err(ErrorKind::IdOutOfRange { id: self.bad_id, position: self.bad_position, rows: layout.rows() }.into())
+        Err(ErrorKind::IdOutOfRange { id: bad.id, position: bad.position, rows: layout.rows() }.into())
     }
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Gather,
+    Scatter,
+    Prefetch,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 struct Parameters {
-    table: u64,
+    volume: u64,
     rows: u64,
     row_bytes: u64,
     ids: u64,
     count: u64,
     padding_id: i64,
-    out: u64,
-    findings: u64,
-    is_refused: u64,
-    unique: u64,
+    buffer: u64,
+    bad_id: u64,
+    progress: u64,
     seen: u64,
     buckets: u64,
-    first: u64,
+    entries: u64,
     order: u64,
     seen_bits: u32,
     bucket_count: u32,
     bucket_shift: u32,
     id_bytes: u32,
     has_padding: u32,
+    purpose: u32,
 }
-const _: () = assert!(size_of::<Parameters>() == 136);
+const _: () = assert!(size_of::<Parameters>() == 128);
 
-/// One gather, all of whose addresses are in the memory of the stream's device.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Batch<'a> {
-    pub(super) stream: &'a Stream,
-    pub(super) layout: &'a Layout,
-    /// Row 0.
-    pub(super) table: u64,
-    pub(super) ids: u64,
-    pub(super) id_bytes: u64,
-    pub(super) count: u64,
-    pub(super) padding: Option<i64>,
-    /// At least [`scratch_bytes`].
-    pub(super) scratch: u64,
-    pub(super) findings: u64,
-}
-
-pub(super) fn preload(device: Device) -> Result<()> {
-    Ok([&VALIDATE, &SIFT, &SCAN, &PLACE, &FETCH, &REPEAT].into_iter().try_for_each(|kernel| device.preload(kernel))?)
+/// Loads the kernels that must not wait for others at their first launch.
+pub(super) fn preload(device: Device, is_writable: bool) -> Result<()> {
+    let kernels = [&VALIDATE, &SIFT, &SCAN, &PLACE, &FETCH, &FETCH_PLAINLY, &FINISH];
+    Ok(kernels.into_iter().chain(is_writable.then_some(&STORE)).try_for_each(|kernel| device.preload(kernel))?)
 }
 
 /// The lengths, in words, of the hash table and of the buckets.
 fn sort_words(count: u64) -> (u64, u64) {
-    ((count + count / 2).next_power_of_two(), count.next_power_of_two().min(MOST_BUCKETS))
+    ((count + count / 2).next_power_of_two().max(4), count.next_power_of_two().clamp(4, MOST_BUCKETS))
 }
 
+/// Enough for parts of up to `count` ids.
 pub(super) fn scratch_bytes(count: u64) -> u64 {
     let count = count.min(MOST_IDS);
     let (seen, buckets) = sort_words(count);
-    (2 * HEAD_BYTES + if count < WORTH_ORDERING { 0 } else { 4 * (seen + buckets + 2 * count) }).next_multiple_of(256)
+    (SEEN_AT + 4 * (seen + buckets + 2 * count)).next_multiple_of(256)
 }
 
-impl Batch<'_> {
-    fn parameters(&self) -> Parameters {
-        Parameters {
-            table: self.table,
-            rows: self.layout.rows(),
-            row_bytes: self.layout.row_bytes(),
-            ids: self.ids,
-            count: self.count,
-            padding_id: self.padding.unwrap_or(0),
-            findings: self.findings,
-            is_refused: self.scratch + REFUSED_AT,
-            unique: self.scratch + UNIQUE_AT,
-            id_bytes: self.id_bytes as u32,
-            has_padding: self.padding.is_some().into(),
+/// One call's ids, in the memory of the stream's device.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Batch<'a> {
+    stream: &'a Stream,
+    volume: &'a Volume,
+    purpose: Purpose,
+    scratch: u64,
+    whole: Parameters,
+}
+
+impl<'a> Batch<'a> {
+    /// `scratch` has [`scratch_bytes`], and starts with the place for a bad id.
+    pub(super) fn new(
+        stream: &'a Stream,
+        volume: &'a Volume,
+        layout: &Layout,
+        purpose: Purpose,
+        ids: &Ids,
+        scratch: u64,
+    ) -> Self {
+        let whole = Parameters {
+            volume: volume.handle(),
+            rows: layout.rows(),
+            row_bytes: layout.row_bytes(),
+            ids: ids.buffer.address(),
+            count: (ids.buffer.len() / ids.kind.bytes()) as u64,
+            padding_id: ids.padding.unwrap_or(0),
+            bad_id: scratch,
+            progress: scratch + PROGRESS_AT,
+            id_bytes: ids.kind.bytes() as u32,
+            has_padding: ids.padding.is_some().into(),
+            purpose: purpose as u32,
             ..Parameters::default()
-        }
+        };
+        Self { stream, volume, purpose, scratch, whole }
     }
 
-    /// A grid for work that could keep `threads` GPU threads busy.
-    fn grid(&self, threads: u64) -> Grid {
+    /// Takes a copy of the ids in place of the caller's.
+    pub(super) fn with_ids_at(self, ids: u64) -> Self {
+        Self { whole: Parameters { ids, ..self.whole }, ..self }
+    }
+
+    /// Notes a bad id there, and not in the scratch.
+    pub(super) fn reporting_to(self, bad_id: u64) -> Self {
+        Self { whole: Parameters { bad_id, ..self.whole }, ..self }
+    }
+
+    /// A grid for work that could keep `threads` GPU threads busy, with at most `blocks` on each multiprocessor.
+    fn grid(&self, threads: u64, blocks: u32) -> Grid {
         let device = self.stream.device();
         let (share, most) = match device {
-            Device::Cpu => (1 << 16, device.processors()),
-            Device::Cuda(_) => (THREADS, 8 * device.processors()),
+            // A thread has one command in flight, so many are needed to keep a drive busy.
+            Device::Cpu if !self.volume.is_mapped() => (16, 32.max(device.processors())),
+            Device::Cpu => (1 << 12, device.processors()),
+            Device::Cuda(_) => (THREADS, blocks * device.processors()),
         };
         Grid { blocks: threads.div_ceil(share.into()).clamp(1, most.into()) as u32, threads: THREADS }
     }
 
-    /// Queues the check of every id. If one is bad, [`Batch::gather`] then does nothing.
+    /// Queues the check of every id. If one is bad, [`Batch::run`] then does nothing.
     ///
     /// # Safety
     /// The batch's addresses stay valid until the stream has passed.
     pub(super) unsafe fn validate(&self) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.stream.fill(self.scratch, 0, HEAD_BYTES as usize)?;
-            Ok(self.stream.launch(&VALIDATE, self.grid(self.count), self.parameters())?)
+            self.stream.fill(self.scratch, 0, SEEN_AT as usize)?;
+            Ok(self.stream.launch(&VALIDATE, self.grid(self.whole.count, 8), self.whole)?)
         }
     }
 
-    /// Queues the gathering of the rows at `positions` among the ids into `out`, and returns the number of parts.
+    /// Queues the work for the ids at `positions`, whose rows are at `buffer`.
     ///
     /// # Safety
-    /// As for [`Batch::validate`], and `out` has room for those rows.
-    pub(super) unsafe fn gather(&self, positions: std::ops::Range<u64>, out: u64) -> Result<u64> {
-        let row_bytes = self.layout.row_bytes();
-        for start in positions.clone().step_by(MOST_IDS as usize) {
+    /// As for [`Batch::validate`], and `buffer` has room for those rows.
+    pub(super) unsafe fn run(&self, positions: Range<u64>, buffer: u64) -> Result<()> {
+        let Parameters { row_bytes, id_bytes, .. } = self.whole;
+        for start in positions.clone().step_by(MOST_IDS as usize).filter(|_| row_bytes > 0) {
             let count = MOST_IDS.min(positions.end - start);
-            let (ids, out) = (self.ids + start * self.id_bytes, out + (start - positions.start) * row_bytes);
-            let mut part = Parameters { ids, count, out, ..self.parameters() };
-            let (by_id, by_row) = (self.grid(count), self.grid(count * row_bytes.div_ceil(16).max(4)));
-            let mut steps: &[(&'static Kernel, Grid)] = &[(&FETCH, by_row)];
-            let one_block = Grid { blocks: 1, threads: 1024 };
-            let ordered = [(&SIFT, by_id), (&SCAN, one_block), (&PLACE, by_id), (&FETCH, by_row), (&REPEAT, by_row)];
-            if count >= WORTH_ORDERING {
-                let (seen, buckets) = sort_words(count);
-                part.seen = self.scratch + 2 * HEAD_BYTES;
-                part.buckets = part.seen + 4 * seen;
-                part.first = part.buckets + 4 * buckets;
-                part.order = part.first + 4 * count;
-                part.seen_bits = seen.ilog2();
-                part.bucket_shift = self.layout.rows().div_ceil(buckets).next_power_of_two().ilog2();
-                part.bucket_count = buckets as u32;
-                // SAFETY: inside the scratch.
-                unsafe { self.stream.fill(part.seen, 0, (part.first - part.seen) as usize) }?;
-                steps = &ordered;
-            }
+            let ids = self.whole.ids + start * u64::from(id_bytes);
+            let mut part =
+                Parameters { ids, count, buffer: buffer + (start - positions.start) * row_bytes, ..self.whole };
             // SAFETY: the caller's promise.
-            steps.iter().try_for_each(|&(kernel, grid)| unsafe { self.stream.launch(kernel, grid, part) })?;
+            let launch =
+                |kernel: &'static Kernel, grid, part: Parameters| unsafe { self.stream.launch(kernel, grid, part) };
+            let is_ordered = count >= WORTH_ORDERING || self.purpose != Purpose::Gather;
+            if is_ordered {
+                let (seen, buckets) = sort_words(count);
+                part.seen = self.scratch + SEEN_AT;
+                part.buckets = part.seen + 4 * seen;
+                part.entries = part.buckets + 4 * buckets;
+                part.order = part.entries + 4 * count;
+                part.seen_bits = seen.ilog2();
+                part.bucket_shift = part.rows.div_ceil(buckets).next_power_of_two().ilog2();
+                part.bucket_count = buckets as u32;
+                let per_part = self.scratch + PER_PART_AT;
+                // SAFETY: inside the scratch.
+                unsafe { self.stream.fill(per_part, 0, (part.entries - per_part) as usize) }?;
+                launch(&SIFT, self.grid(count, knob("SL_SIFT", 16)), part)?;
+                launch(&SCAN, Grid { blocks: 1, threads: 256 }, part)?;
+                launch(&PLACE, self.grid(count, 8), part)?;
+            }
+            let by_line = self.grid(count * row_bytes.div_ceil(self.volume.line()), knob("SL_GRID", 2));
+            let by_row = self.grid(count * row_bytes.div_ceil(16), 8);
+            match self.purpose {
+                Purpose::Gather if self.volume.is_mapped() && self.volume.cache_bytes() == 0 => {
+                    launch(&FETCH_PLAINLY, by_row, part)?
+                }
+                Purpose::Gather => launch(&FETCH, by_line, part)?,
+                Purpose::Scatter => launch(&STORE, by_line, part)?,
+                Purpose::Prefetch => launch(&LOAD, by_line, part)?,
+            }
+            if self.purpose == Purpose::Gather && (is_ordered || part.has_padding != 0) {
+                launch(&FINISH, by_row, part)?;
+            }
         }
-        Ok((positions.end - positions.start).div_ceil(MOST_IDS))
+        Ok(())
     }
 }

@@ -1,11 +1,11 @@
-//! [`Table`]: rows of an array on storage, gathered by id.
+//! [`Table`]: rows of an array on storage, gathered and scattered by id through a [`Volume`](crate::Volume).
 
 mod batch;
 mod calls;
 mod ids;
 mod options;
 mod scratch;
-mod source;
+mod waiting;
 
 pub use calls::Table;
 pub use ids::{IdType, Ids};

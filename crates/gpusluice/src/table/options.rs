@@ -1,50 +1,64 @@
 //! The settings of a [`Table`].
 
 use std::path::Path;
+use std::time::Duration;
 
-use crate::{DeviceChoice, LayoutHint, Mode, Result, RouteRequest, Table};
+use crate::{DeviceChoice, Layout, LayoutHint, Mode, Result, RouteRequest, Table, VolumeOptions};
+
+const SHORTEST_LINE: u64 = 512;
+/// Longer lines would bring no fewer commands a byte than a drive needs to run at full speed.
+const LONGEST_LINE: u64 = 16 << 10;
 
 /// How to open a [`Table`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TableOptions {
-    pub(super) device: DeviceChoice,
-    pub(super) route: RouteRequest,
-    pub(super) pinned: Option<u64>,
-    pub(super) cache: Option<u64>,
+    volume: VolumeOptions,
+    line: Option<u64>,
+    cache: Option<u64>,
     pub(super) mode: Mode,
     pub(super) layout: LayoutHint,
 }
 
 impl TableOptions {
-    /// Reading a .npy file, on a GPU if there is one.
+    /// Reading a .npy file, on a GPU if there is one, with a cache of 1 GiB.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// The device that gathers.
     pub fn device(self, device: impl Into<DeviceChoice>) -> Self {
-        Self { device: device.into(), ..self }
+        Self { volume: self.volume.device(device), ..self }
     }
 
-    /// A named route is used, or opening fails with the reason.
+    /// A named route is used, or opening fails with the reason. `buffered` and `odirect` mean the queues.
     pub fn route(self, route: RouteRequest) -> Self {
-        Self { route, ..self }
+        Self { volume: self.volume.route(route), ..self }
     }
 
     /// The most bytes of the page cache to pin; by default [`default_pinned_budget`](crate::default_pinned_budget).
     pub fn pinned(self, bytes: u64) -> Self {
-        Self { pinned: Some(bytes), ..self }
+        Self { volume: self.volume.pinned(bytes), ..self }
     }
 
-    /// The size of the cache in device memory; 0 is none.
+    /// The size of the cache in device memory, of which no more is allocated than the table can fill; 0 is none.
     pub fn cache(self, bytes: u64) -> Self {
-        Self { cache: Some(bytes), ..self }
+        Self { volume: self.volume.cache(bytes), cache: Some(bytes), ..self }
     }
 
-    /// Whether rows may be written.
+    /// What the cache holds and a miss fetches: a power of two from 512 B to 64 KiB. By default it suits the rows.
+    pub fn line(self, bytes: u64) -> Self {
+        Self { line: Some(bytes), ..self }
+    }
+
+    /// [`Mode::Read`], or [`Mode::Update`] to scatter.
     pub fn mode(self, mode: Mode) -> Self {
-        Self { mode, ..self }
+        Self { volume: self.volume.mode(mode), mode, ..self }
+    }
+
+    /// How long a call waits while storage completes nothing at all.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { volume: self.volume.deadline(deadline), ..self }
     }
 
     /// What the file does not say of itself: all of a raw table's layout.
@@ -55,5 +69,13 @@ impl TableOptions {
     /// Opens `path`.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Table> {
         Table::with(path.as_ref(), self).map_err(|error| error.on(path.as_ref()))
+    }
+
+    /// Lines that divide the rows, or else are short enough beside them that little is fetched in vain.
+    pub(super) fn volume_for(&self, layout: &Layout) -> VolumeOptions {
+        let row = layout.row_bytes().max(1);
+        let longest = self.cache.filter(|&cache| cache > 0).map_or(LONGEST_LINE, |cache| LONGEST_LINE.min(cache / 64));
+        let suited = (1 << row.trailing_zeros()).max(row / 8).min(longest).max(SHORTEST_LINE);
+        self.volume.clone().line(self.line.unwrap_or(1 << suited.ilog2()))
     }
 }

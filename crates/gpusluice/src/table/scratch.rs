@@ -1,4 +1,4 @@
-//! Device memory that gathers work in, kept from call to call because freeing it would wait for running kernels.
+//! Device memory that a table's kernels work in, kept from call to call because freeing it would wait for them.
 
 use std::any::Any;
 
@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 use crate::Result;
 
 #[derive(Debug)]
-pub(super) struct Scratch {
-    pub(super) memory: Deferred<Memory>,
+struct Scratch {
+    memory: Deferred<Memory>,
     /// Follows its last use.
     used: Event,
     stream: usize,
 }
 
-type Kept = Box<dyn Any + Send>;
+pub(super) type Kept = Box<dyn Any + Send>;
 
 #[derive(Debug, Default)]
 pub(super) struct Scratches {
@@ -25,44 +25,51 @@ pub(super) struct Scratches {
 }
 
 impl Scratches {
-    /// At least `bytes`, which work queued on `stream` from now on has to itself.
-    pub(super) fn take(&self, stream: &Stream, bytes: usize) -> Result<Scratch> {
-        if !stream.is_capturing()? {
-            self.lent.lock().retain(|(after, _)| after.as_ref().is_none_or(|event| !event.is_done().unwrap_or(true)));
-            let mut spare = self.spare.lock();
-            let is_idle = |scratch: &Scratch| scratch.used.is_done().unwrap_or(false);
-            let suits = |scratch: &Scratch| {
-                scratch.memory.len() >= bytes && (scratch.stream == stream.as_raw() || is_idle(scratch))
-            };
-            if let Some(index) = spare.iter().position(suits) {
-                let scratch = spare.swap_remove(index);
-                // One handle can name several streams: each thread's default one.
-                stream.wait_for(&scratch.used)?;
-                return Ok(scratch);
-            }
-            spare.retain(|scratch| !is_idle(scratch));
-        }
-        // Rounded up, so that batches of varying size settle on one allocation.
-        let memory = Memory::new(stream.device(), bytes.next_multiple_of(bytes.next_power_of_two().div_ceil(4)))?;
-        Ok(Scratch { memory: Deferred::new(memory), used: Event::new(stream.device())?, stream: 0 })
-    }
-
-    /// Takes `scratch` back, and keeps `needed` until the work queued on `stream` has ended.
-    pub(super) fn give_back(&self, stream: &Stream, scratch: Scratch, needed: Option<Kept>) -> Result<()> {
+    /// Calls `queue` with the address of `bytes` that the work it queues on `stream` has to itself. `needed` is kept
+    /// until that work has ended.
+    pub(super) fn with<T>(
+        &self,
+        stream: &Stream,
+        bytes: u64,
+        needed: Option<Kept>,
+        queue: impl FnOnce(u64) -> Result<T>,
+    ) -> Result<T> {
         if stream.is_capturing()? {
-            self.lent.lock().push((None, Box::new((scratch, needed))));
-            return Ok(());
+            let memory = Deferred::new(Memory::new(stream.device(), bytes as usize)?);
+            let queued = queue(memory.address());
+            self.lent.lock().push((None, Box::new((memory, needed))));
+            return queued;
         }
+        self.settle();
+        let scratch = self.take(stream, bytes as usize)?;
+        let queued = queue(scratch.memory.address());
         if let Some(needed) = needed {
-            let after = stream.mark()?;
-            self.lent.lock().push((Some(after), needed));
+            let after = stream.mark().ok();
+            self.lent.lock().push((after, needed));
         }
         stream.record(&scratch.used)?;
         self.spare.lock().push(Scratch { stream: stream.as_raw(), ..scratch });
-        Ok(())
+        queued
     }
 
-    /// Lets go of what queued work needed. The device must be idle.
+    fn take(&self, stream: &Stream, bytes: usize) -> Result<Scratch> {
+        let mut spare = self.spare.lock();
+        let is_idle = |scratch: &Scratch| scratch.used.is_done().unwrap_or(false);
+        let is_next = |scratch: &Scratch| scratch.stream == stream.as_raw() || is_idle(scratch);
+        if let Some(index) = spare.iter().position(|scratch| scratch.memory.len() >= bytes && is_next(scratch)) {
+            let scratch = spare.swap_remove(index);
+            // One handle can name several streams: each thread's default one.
+            stream.wait_for(&scratch.used)?;
+            return Ok(scratch);
+        }
+        spare.retain(|scratch| !is_idle(scratch));
+        drop(spare);
+        // Rounded up, so that batches of varying size settle on one allocation.
+        let memory = Memory::new(stream.device(), bytes.next_multiple_of(bytes.next_power_of_two().div_ceil(8)))?;
+        Ok(Scratch { memory: Deferred::new(memory), used: Event::new(stream.device())?, stream: 0 })
+    }
+
+    /// Lets go of what finished work needed.
     pub(super) fn settle(&self) {
         self.lent.lock().retain(|(after, _)| after.as_ref().is_none_or(|event| !event.is_done().unwrap_or(true)));
     }

@@ -1,0 +1,77 @@
+// What the kernels of a Table share. The layouts here are those of src/table/batch.rs.
+#pragma once
+
+#include <gpusluice/volume.cuh>
+
+#include "kernel.cuh"
+
+namespace gpusluice {
+namespace detail {
+
+// The first id that was out of range. Calls that nobody waits for share one.
+struct BadId {
+    u64 is_set, id, position;
+};
+
+// Zero at first.
+struct Progress {
+    u32 is_refused, has_repeats, unique;
+};
+
+struct Batch {
+    Volume volume;  // row 0 is at its address 0
+    u64 rows, row_bytes;
+    const void* ids;
+    u64 count;
+    i64 padding_id;
+    u8* buffer;  // a row for each position among the ids
+    BadId* bad_id;
+    Progress* progress;
+    u32* seen;     // a hash table with an entry for each distinct id: a position, plus one
+    u32* buckets;  // of neighbouring ids
+    u32* entries;  // for each position its entry in `seen`, or `nowhere` if it is done
+    u32* order;    // the positions in `seen`, by address; null for a batch that is taken as it comes
+    u32 seen_bits, bucket_count, bucket_shift;
+    u32 id_bytes, has_padding;
+    u32 purpose;
+};
+static_assert(sizeof(Batch) == 128, "src/table/batch.rs");
+
+enum Purpose : u32 { Gather, Scatter, Prefetch };
+
+GPUSLUICE_DEVICE i64 id_at(const Batch& batch, u64 position) {
+    return batch.id_bytes == 8 ? static_cast<const i64*>(batch.ids)[position]
+                               : static_cast<const int*>(batch.ids)[position];
+}
+
+GPUSLUICE_DEVICE bool is_padding(const Batch& batch, i64 id) { return batch.has_padding && id == batch.padding_id; }
+
+// The range is looked at again, since a caller's race can change an id after it was checked.
+GPUSLUICE_DEVICE bool is_row(const Batch& batch, i64 id) { return u64(id) < batch.rows && !is_padding(batch, id); }
+
+// How many positions there are to move, and each of them.
+GPUSLUICE_DEVICE u64 wanted(const Batch& batch) { return batch.order ? batch.progress->unique : batch.count; }
+GPUSLUICE_DEVICE u64 position_of(const Batch& batch, u64 item) { return batch.order ? batch.order[item] : item; }
+
+// Gives the wanted rows to lanes, a line of a long row to each, and has whole warps call `move(address, buffer, len)`.
+template <class Move>
+GPUSLUICE_DEVICE void move_by_lines(const Batch& batch, Place place, Move move) {
+    const u32 shift = batch.volume.state->line_shift;
+    const u64 whole_lines = batch.row_bytes >> shift;
+    const u64 parts = whole_lines == 0 ? 1 : whole_lines + (whole_lines << shift == batch.row_bytes ? 0 : 2);
+    const u64 items = wanted(batch) * parts;
+    for (u64 item = place.grid_thread(); item - lane() < items; item += place.grid_threads()) {
+        const u64 position = item < items ? position_of(batch, parts == 1 ? item : item / parts) : 0;
+        const i64 id = id_at(batch, position);
+        const u64 row = u64(id) * batch.row_bytes;
+        u64 start = row, end = row + batch.row_bytes;
+        if (parts != 1) {
+            const u64 line = (row >> shift) + item % parts;
+            start = least(line << shift > row ? line << shift : row, end), end = least((line + 1) << shift, end);
+        }
+        move(start, batch.buffer + position * batch.row_bytes + (start - row), item < items && is_row(batch, id) ? end - start : 0);
+    }
+}
+
+}  // namespace detail
+}  // namespace gpusluice

@@ -1,0 +1,107 @@
+// Checks a Table's batch, and puts it in address order with its repeats removed.
+//
+// Random reads of host memory are bound by address translation, not by the link, and in order they go three times as
+// fast. `sift` counts the distinct ids into buckets, and `scan` and `place` finish that counting sort.
+#include "batch.cuh"
+
+namespace gpusluice {
+namespace detail {
+
+// Runs before anything is written, so that a batch with a bad id changes nothing.
+GPUSLUICE_DEVICE void validate(const Batch& batch, Place place) {
+    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
+        const i64 id = id_at(batch, position);
+        if (u64(id) < batch.rows || is_padding(batch, id)) continue;
+        compare_exchange_relaxed(&batch.progress->is_refused, 0u, 1u);
+        if (compare_exchange_relaxed(&batch.bad_id->is_set, 0ull, 1ull) == 0) {
+            batch.bad_id->id = u64(id);
+            batch.bad_id->position = position;
+        }
+        return;
+    }
+}
+GPUSLUICE_KERNEL(gpusluice_validate, Batch, validate)
+
+GPUSLUICE_DEVICE u32* bucket_of(const Batch& batch, i64 id) {
+    return batch.buckets + (least(u64(id), batch.rows - 1) >> batch.bucket_shift);
+}
+
+// Finds or makes the entry of `id`. For a scatter it ends up with the last position, whose row is the one to keep.
+GPUSLUICE_DEVICE u32 enter(const Batch& batch, i64 id, u32 position) {
+    const u32 mask = (1u << batch.seen_bits) - 1;
+    for (u32 entry = u32(u64(id) * 0x9e3779b97f4a7c15ull >> (64 - batch.seen_bits));; entry = (entry + 1) & mask) {
+        // Looking first spares a hot row's entry a queue of atomics.
+        u32 other = load_relaxed(&batch.seen[entry]);
+        if (other == 0) other = compare_exchange_relaxed(&batch.seen[entry], 0u, position + 1);
+        if (other == 0) {
+            add_relaxed(bucket_of(batch, id), 1u);
+            return entry;
+        }
+        if (id_at(batch, other - 1) != id) continue;
+        if (!load_relaxed(&batch.progress->has_repeats)) compare_exchange_relaxed(&batch.progress->has_repeats, 0u, 1u);
+        while (batch.purpose == Scatter && other <= position) {
+            other = compare_exchange_relaxed(&batch.seen[entry], other, position + 1);
+        }
+        return entry;
+    }
+}
+
+// Wider rows would keep a lane here for long, and are as well served in order.
+constexpr u64 widest_peeked_row = 4096;
+
+// A gather's hits are served here, and go no further.
+GPUSLUICE_DEVICE void sift(const Batch& batch, Place place) {
+    if (batch.progress->is_refused) return;
+    const bool peeks = batch.purpose == Gather && batch.volume.state->sets != 0 && batch.row_bytes <= widest_peeked_row;
+    for (u64 position = place.grid_thread(); position - lane() < batch.count; position += place.grid_threads()) {
+        const i64 id = position < batch.count ? id_at(batch, position) : -1;
+        bool is_done = !is_row(batch, id);
+        if (peeks) {
+            u8* to = batch.buffer + position * batch.row_bytes;
+            is_done |= warp_peek_each(batch.volume, u64(id) * batch.row_bytes, to, is_done ? 0 : batch.row_bytes);
+        }
+        if (position < batch.count) batch.entries[position] = is_done ? nowhere : enter(batch, id, u32(position));
+    }
+}
+GPUSLUICE_KERNEL(gpusluice_sift, Batch, sift)
+
+// One block turns the buckets' counts into their starts.
+GPUSLUICE_DEVICE void scan(const Batch& batch, Place place) {
+    GPUSLUICE_SHARED u32 starts[1024];
+    const u32 share = (batch.bucket_count / 4 + place.threads - 1) / place.threads;
+    const u32 begin = least(place.thread * share, batch.bucket_count / 4), end = least(begin + share, batch.bucket_count / 4);
+    Vector* fours = reinterpret_cast<Vector*>(batch.buckets);
+    u32 sum = 0;
+    for (u32 i = begin; i < end; ++i) {
+        const Vector four = fours[i];
+        for (const u32 count : four.word) sum += count;
+    }
+    starts[place.thread] = sum;
+    block_barrier();
+    if (place.thread == 0) {
+        u32 total = 0;
+        for (u32 i = 0; i < place.threads; ++i) total += starts[i], starts[i] = total - starts[i];
+        batch.progress->unique = total;
+    }
+    block_barrier();
+    sum = starts[place.thread];
+    for (u32 i = begin; i < end; ++i) {
+        Vector four = fours[i];
+        for (u32& count : four.word) sum += count, count = sum - count;
+        fours[i] = four;
+    }
+}
+GPUSLUICE_KERNEL(gpusluice_scan, Batch, scan)
+
+GPUSLUICE_DEVICE void place_in_order(const Batch& batch, Place place) {
+    if (batch.progress->unique == 0) return;
+    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
+        const u32 entry = batch.entries[position];
+        if (entry == nowhere || batch.seen[entry] != position + 1) continue;
+        batch.order[add_relaxed(bucket_of(batch, id_at(batch, position)), 1u)] = u32(position);
+    }
+}
+GPUSLUICE_KERNEL(gpusluice_place, Batch, place_in_order)
+
+}  // namespace detail
+}  // namespace gpusluice

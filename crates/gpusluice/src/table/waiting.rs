@@ -1,0 +1,113 @@
+//! A call that waits for its batch. Ids and rows that the device cannot reach are relayed through its scratch.
+
+use gpusluice_device::{Device, Stream};
+
+use super::batch::{BadId, Batch, Purpose, scratch_bytes};
+use super::scratch::Scratches;
+use crate::{Buffer, Error, Ids, Layout, Place, Result, Volume};
+
+/// The most rows, in bytes, that are relayed at a time.
+const RELAY_BYTES: u64 = 256 << 20;
+
+/// Waits for the work that may still be using the caller's buffers.
+pub(super) fn wait_for_earlier_work<'a>(buffers: impl IntoIterator<Item = &'a Buffer<'a>>) -> Result<()> {
+    for stream in buffers.into_iter().filter_map(Buffer::earlier_work) {
+        if stream.is_capturing()? {
+            return Err(Error::invalid("a call that waits cannot be captured in a CUDA graph; use its _async form"));
+        }
+        stream.synchronize()?;
+    }
+    Ok(())
+}
+
+pub(super) struct Call<'a> {
+    /// The call's own.
+    pub(super) stream: &'a Stream,
+    pub(super) volume: &'a Volume,
+    pub(super) layout: &'a Layout,
+    pub(super) scratches: &'a Scratches,
+    pub(super) ids: &'a Ids<'a>,
+}
+
+impl Call<'_> {
+    fn reaches(&self, buffer: &Buffer) -> bool {
+        buffer.place().device() == self.stream.device()
+    }
+
+    /// Copies between the caller's `buffer` and the scratch, after the work so far, and waits.
+    fn relay(&self, buffer: &Buffer, to: u64, from: u64, len: u64) -> Result<()> {
+        let via = match (buffer.place(), self.stream.device()) {
+            (Place::Device(device), Device::Cpu) => &Stream::new(device)?,
+            _ => self.stream,
+        };
+        self.stream.synchronize()?;
+        // SAFETY: one side lies in the caller's buffer and the other in the scratch, and this waits.
+        unsafe { via.copy(to, from, len as usize) }?;
+        Ok(via.synchronize()?)
+    }
+
+    /// Queues the check of the ids, and then calls `rest` with the batch and `extra` bytes of scratch.
+    fn checked(
+        &self,
+        purpose: Purpose,
+        step: u64,
+        extra: u64,
+        rest: impl FnOnce(Batch, u64, u64) -> Result<()>,
+    ) -> Result<()> {
+        let ids = &self.ids.buffer;
+        // A prefetch outlives the call, and so the caller's ids.
+        let copies_ids = !self.reaches(ids) || purpose == Purpose::Prefetch;
+        let ids_at = scratch_bytes(step);
+        let extra_at = ids_at + if copies_ids { (ids.len() as u64).next_multiple_of(256) } else { 0 };
+        let queue = |scratch| {
+            let mut batch = Batch::new(self.stream, self.volume, self.layout, purpose, self.ids, scratch);
+            if copies_ids {
+                self.relay(ids, scratch + ids_at, ids.address(), ids.len() as u64)?;
+                batch = batch.with_ids_at(scratch + ids_at);
+            }
+            // SAFETY: the scratch is kept for the stream, and `rest` or the line below waits for the caller's ids.
+            unsafe { batch.validate() }?;
+            rest(batch, scratch, scratch + extra_at)
+        };
+        self.scratches.with(self.stream, extra_at + extra, None, queue).inspect_err(|_| _ = self.stream.synchronize())
+    }
+
+    /// Gathers into `rows`, or scatters from them. They are `count` rows long.
+    pub(super) fn transfer(&self, purpose: Purpose, count: u64, rows: &Buffer) -> Result<()> {
+        let row_bytes = self.layout.row_bytes();
+        if self.reaches(rows) {
+            // SAFETY: the rows are borrowed until the stream has finished, and the scratch starts with the bad id.
+            return self.checked(purpose, count, 0, |batch, scratch, _| unsafe {
+                batch.run(0..count, rows.address())?;
+                BadId::require_none(self.stream, scratch, self.layout)
+            });
+        }
+        let step = (RELAY_BYTES / row_bytes.max(1)).min(count).max(1);
+        self.checked(purpose, step, step * row_bytes, |batch, scratch, staged| {
+            // SAFETY: the scratch starts with the bad id.
+            unsafe { BadId::require_none(self.stream, scratch, self.layout) }?;
+            for start in (0..count).step_by(step as usize) {
+                let end = count.min(start + step);
+                let (theirs, len) = (rows.address() + start * row_bytes, (end - start) * row_bytes);
+                if purpose == Purpose::Scatter {
+                    self.relay(rows, staged, theirs, len)?;
+                }
+                // SAFETY: the scratch has room for `step` rows.
+                unsafe { batch.run(start..end, staged) }?;
+                if purpose == Purpose::Gather {
+                    self.relay(rows, theirs, staged, len)?;
+                }
+            }
+            Ok(self.stream.synchronize()?)
+        })
+    }
+
+    /// Waits only until the ids have been checked.
+    pub(super) fn prefetch(&self, count: u64) -> Result<()> {
+        // SAFETY: all that the kernels use is in the scratch, which starts with the bad id.
+        self.checked(Purpose::Prefetch, count, 0, |batch, scratch, _| unsafe {
+            BadId::require_none(self.stream, scratch, self.layout)?;
+            if self.volume.cache_bytes() == 0 { Ok(()) } else { batch.run(0..count, 0) }
+        })
+    }
+}
