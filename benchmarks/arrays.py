@@ -29,6 +29,10 @@ class Host:
     def equal(self, left: Any, right: Any) -> bool:
         return np.array_equal(left, right)
 
+    def select(self, rows: Any, ids: Any, out: Any) -> None:
+        """A plain gather in the device's memory."""
+        np.take(rows, ids, axis=0, out=out, mode="clip")
+
     def settle(self) -> None:
         """Waits for the device."""
 
@@ -73,6 +77,9 @@ class Gpu(Host):
 
     def equal(self, left: Any, right: Any) -> bool:
         return bool(self.torch.equal(left, right))
+
+    def select(self, rows: Any, ids: Any, out: Any) -> None:
+        self.torch.index_select(rows.view(self.torch.float32), 0, ids, out=out.view(self.torch.float32))
 
     def settle(self) -> None:
         self.torch.cuda.synchronize()

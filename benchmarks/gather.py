@@ -1,9 +1,11 @@
-"""G1: rows of 512 B from a table of 16 GiB, through Table."""
+"""G1 to G3: rows of 512 B from a table of 16 GiB, through Table."""
 
 import mmap
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,16 @@ import numpy as np
 
 import gpusluice as gs
 from benchmarks import arrays, pagecache
-from benchmarks.measure import Sample, in_turn
+from benchmarks.measure import Contender, Sample, in_turn
 from benchmarks.report import US, Result, Row
 from benchmarks.rig import Rig
 
 ROW_BYTES = 512
 # Where `gpusluice pack` puts the first row.
 DATA_START = 4096
+NO_CACHE, UNIFORM = "no cache", "uniform ids, no cache"
+# Enough to fill the cache more than twice over.
+WARMING_BATCHES = 40
 
 
 def table_file(rig: Rig) -> Path:
@@ -44,33 +49,111 @@ def host_gather(rig: Rig, path: Path, count: int) -> tuple[str, Callable[[Any, A
     return "torch's index_select", lambda ids, out: out.copy_(torch.index_select(table, 0, ids.cpu(), out=staging))
 
 
-def uniform(rig: Rig) -> Result:
-    path, count = table_file(rig), int(2_000_000 * rig.scale)
+def row_arrays(rig: Rig) -> tuple[int, Any, Any]:
+    """The length of a batch, and room for our rows and for the right ones."""
+    count = int(2_000_000 * rig.scale)
     out, expected = (rig.arrays.empty(count * ROW_BYTES).reshape(count, ROW_BYTES) for _ in range(2))
+    return count, out, expected
+
+
+def gathering(rig: Rig, table: gs.Table, batches: list[Any], out: Any, expected: Any, pause: float = 0) -> Contender:
+    """Gathers each round's batch, and compares it with `expected`, which an earlier contender has filled."""
+
+    def gather(number: int) -> Sample:
+        time.sleep(pause)
+        sample = rig.checked(out, expected, lambda: rig.time(lambda: table.gather(batches[number], out=out)))
+        sample.receipt = table.receipt()
+        return sample
+
+    return gather
+
+
+def uniform_batches(rig: Rig, rows: int, count: int, batches: int) -> list[Any]:
+    return [rig.arrays.put(np.random.default_rng(seed).integers(0, rows, count)) for seed in range(batches)]
+
+
+def uniform(rig: Rig) -> Result:
+    path, (count, out, expected) = table_file(rig), row_arrays(rig)
     peer, select = host_gather(rig, path, count)
-
     start = time.perf_counter()
-    with gs.Table(path, device=rig.device, cache=0) as table:
+    with gs.Table(path, device=rig.device, cache=rig.scaled(1 << 30)) as table:
         opening = time.perf_counter() - start
-        batches = [rig.arrays.put(np.random.default_rng(n).integers(0, len(table), count)) for n in range(rig.rounds)]
-
-        def theirs(number: int) -> Sample:
-            return rig.time(lambda: select(batches[number], expected))
-
-        def ours(number: int) -> Sample:
-            # The peer's threads spin for a while after their work, which would count as our CPU time.
-            time.sleep(0.25)
-            sample = rig.checked(out, expected, lambda: rig.time(lambda: table.gather(batches[number], out=out)))
-            sample.receipt = table.receipt()
-            return sample
-
-        # The peer goes first: its rows are what ours are compared with.
-        series = in_turn(rig.rounds, {peer: theirs, US: ours, "link": rig.link(out.reshape(-1))})
-    result = Result(series, count, "M/s", notes={"opening the table, s": opening})
+        batches = uniform_batches(rig, len(table), count, rig.rounds + 2)
+        # A full cache has to evict for every miss.
+        for ids in batches[-2:]:
+            table.gather(ids, out=out)
+        with gs.Table(path, device=rig.device, cache=0) as plain:
+            contenders = {
+                peer: lambda number: rig.time(lambda: select(batches[number], expected)),
+                # The peer's threads spin for a while after their work, which would count as our CPU time.
+                US: gathering(rig, table, batches, out, expected, pause=0.25),
+                NO_CACHE: gathering(rig, plain, batches, out, expected),
+                "link": rig.link(out.reshape(-1)),
+            }
+            result = Result(in_turn(rig.rounds, contenders), count, "M/s", notes={"opening the table, s": opening})
     result.speed(peer, floor=3)
     result.thrift(peer, floor=10)
     result.speed("link", aim=0.97)
     return result
 
 
-ROWS = [Row("G1", "2 million uniform ids, warm", uniform)]
+def cached(rig: Rig) -> Result:
+    path, (count, out, expected) = table_file(rig), row_arrays(rig)
+    with gs.Table(path, device=rig.device, cache=rig.scaled(16 << 30)) as table, gs.open(path) as file:
+        in_memory = rig.arrays.empty(len(table) * ROW_BYTES)
+        file.read_into(in_memory, DATA_START)
+        table.prefetch(range(len(table)))
+        batches = uniform_batches(rig, len(table), count, rig.rounds)
+        table.gather(batches[0], out=out)
+        select = partial(rig.arrays.select, in_memory.reshape(-1, ROW_BYTES), out=expected)
+        select(batches[0])
+        contenders = {
+            "a plain gather": lambda number: rig.time(lambda: select(batches[number])),
+            US: gathering(rig, table, batches, out, expected),
+        }
+        result = Result(in_turn(rig.rounds, contenders), count, "M/s")
+        result.notes["hit rate"] = table.receipt().to_dict()["cache"]["hit_rate"]
+    result.speed("a plain gather", floor=0.4, aim=0.85)
+    return result
+
+
+def zipf_batches(rig: Rig, rows: int, count: int) -> Iterator[Any]:
+    """Rank k has a probability in proportion to 1/k, and the ranks are dealt to the rows at random."""
+    random = np.random.default_rng(0)
+    row_of = rig.arrays.put(random.permutation(rows))
+    # The harmonic number of k is close to log(k + 1/2) + gamma, which can be inverted.
+    harmonic = np.log(rows + 0.5) + np.euler_gamma
+    while True:
+        ranks = np.ceil(np.exp(random.random(count) * harmonic - np.euler_gamma) - 0.5)
+        yield row_of[rig.arrays.put(ranks.clip(1, rows).astype(np.int64) - 1)]
+
+
+def skewed(rig: Rig) -> Result:
+    path, (count, out, expected) = table_file(rig), row_arrays(rig)
+    peer, select = host_gather(rig, path, count)
+    with (
+        gs.Table(path, device=rig.device, cache=rig.scaled(2 << 30)) as table,
+        gs.Table(path, device=rig.device, cache=0) as plain,
+    ):
+        fresh = zipf_batches(rig, len(table), count)
+        for ids in islice(fresh, WARMING_BATCHES):
+            table.gather(ids, out=out)
+        batches, even = list(islice(fresh, rig.rounds)), uniform_batches(rig, len(table), count, rig.rounds)
+        contenders = {
+            peer: lambda number: rig.time(lambda: select(batches[number], expected)),
+            US: gathering(rig, table, batches, out, expected),
+            NO_CACHE: gathering(rig, plain, batches, out, expected),
+            # The faster of G1's two figures.
+            UNIFORM: lambda number: rig.time(lambda: plain.gather(even[number], out=out)),
+        }
+        result = Result(in_turn(rig.rounds, contenders), count, "M/s")
+    result.speed(UNIFORM, floor=2.5, aim=6)
+    result.speed(NO_CACHE, floor=1.5, aim=2)
+    return result
+
+
+ROWS = [
+    Row("G1", "2 million uniform ids, warm", uniform),
+    Row("G2", "every row in the cache", cached),
+    Row("G3", "Zipf ids, fresh each batch, through a cache of an eighth", skewed),
+]

@@ -1,5 +1,8 @@
 """Table against numpy's indexing."""
 
+import multiprocessing
+import os
+import pickle
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -203,3 +206,52 @@ def test_a_closed_table_says_so(table):
     assert table.closed
     with pytest.raises(ValueError, match="closed"):
         table[0]
+
+
+def test_scattered_rows_are_gathered_at_once_and_in_the_file_after_a_flush(framework, tmp_path, rows):
+    path, ids = tmp_path / "table.npy", np.array([[5, 999], [0, 5]])
+    fresh = np.random.default_rng(6).random((2, 2, 4, 6), np.float32)
+    with gs.Table(path, mode="r+") as table:
+        table.scatter(framework.put(ids), framework.put(fresh)[..., ::2])
+        table[7:9] = rows[:2].tolist()
+        rows[ids], rows[7:9] = fresh[..., ::2], np.load(path)[:2]
+        assert same(table[:], rows)
+        table.flush()
+        assert same(np.load(path), rows)
+        with pytest.raises(ValueError, match="dtype"):
+            table.scatter([1], np.zeros((1, 4, 3), np.int32))
+        with pytest.raises(TypeError, match="one writer"):
+            pickle.dumps(table)
+
+
+def test_prefetched_rows_come_from_the_cache(framework, table, rows):
+    table.prefetch(framework.put(np.arange(100)))
+    table.check()
+    assert same(table[:100], rows[:100])
+    assert [leg["route"] for leg in table.receipt().to_dict()["legs"]] == ["gpu-cache"]
+
+
+def test_a_pickled_table_opens_nothing_until_it_is_used(tmp_path, rows, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with gs.Table("table.npy", cache="1MiB") as table:
+        pickled = pickle.dumps(table)
+    monkeypatch.chdir("/")
+    (tmp_path / "table.npy").rename(tmp_path / "away")
+    copy = pickle.loads(pickled)
+    assert (len(copy), copy.shape, copy.dtype, copy.closed) == (ROWS, rows.shape, rows.dtype, False)
+    np.save(tmp_path / "table.npy", rows[1:])
+    with pytest.raises(ValueError, match="shape has changed"):
+        copy[0]
+    (tmp_path / "away").rename(tmp_path / "table.npy")
+    with copy:
+        assert same(copy[[3, 1]], rows[[3, 1]])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_opens_the_table_for_itself(tmp_path, rows):
+    with gs.Table(tmp_path / "table.npy", device="cpu", route="buffered") as table:
+        child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not same(table[:], rows)))
+        child.start()
+        child.join(30)
+        assert child.exitcode == 0
+        assert same(table[:], rows)

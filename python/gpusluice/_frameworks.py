@@ -81,6 +81,20 @@ def _require_integers(dtype: str) -> None:
         raise TypeError(f"ids must be integers, not {dtype}")
 
 
+def contiguous_rows(rows: Any, dtype: str) -> Any:
+    """Rows that are only read, so that a copy will do. Lists become arrays of `dtype`."""
+    if _is(rows, "torch", "Tensor"):
+        return rows.detach().contiguous()
+    if _is(rows, "cupy", "ndarray"):
+        with rows.device:
+            return rows.astype(rows.dtype, order="C", copy=False)
+    if _is(rows, "numpy", "ndarray") or isinstance(rows, list | tuple | int | float):
+        import numpy
+
+        return numpy.ascontiguousarray(rows, getattr(rows, "dtype", None) or numpy_dtype(dtype))
+    return rows
+
+
 def empty_beside(ids: Any, shape: tuple[int, ...], dtype: str) -> Any:
     """An array in the framework and on the device of what `contiguous_ids` returned."""
     if _is(ids, "torch", "Tensor"):

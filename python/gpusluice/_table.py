@@ -1,10 +1,17 @@
-"""Rows of a table in a file, gathered by id."""
+"""Rows of a table in a file, gathered and scattered by id."""
 
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
 from gpusluice import _frameworks, _native
+
+
+def _one_index(ids: Any) -> Any:
+    if isinstance(ids, tuple):
+        raise TypeError("a table takes one index, for its rows: write table[ids][..., columns]")
+    return ids
 
 
 class Table:
@@ -12,6 +19,9 @@ class Table:
 
     `device` is where the gathering runs. For a .npy file, a `dtype` of the same width replaces the header's, which
     cannot name bfloat16. `offset` is where a raw file's first row starts.
+
+    A read-only table pickles as its path and options. Such a copy, like a forked child's, opens the file and the device
+    only when it is first used.
     """
 
     def __init__(
@@ -20,6 +30,8 @@ class Table:
         *,
         device: Any = "auto",
         cache: int | str = "1GiB",
+        line: int | str | None = None,
+        deadline: float | None = None,
         route: str = "auto",
         mode: str = "r",
         pinned: int | str | None = None,
@@ -29,20 +41,49 @@ class Table:
         offset: int | str | None = None,
     ) -> None:
         self._name = os.fsdecode(path)
-        self._table = _native.Table(
-            path,
-            device=_frameworks.device_name(device),
-            cache=cache,
-            route=route,
-            mode=mode,
-            pinned=pinned,
-            row_bytes=row_bytes,
-            dtype=None if dtype is None else _frameworks.dtype_name(dtype),
-            shape=[shape] if isinstance(shape, int) else shape,
-            offset=offset,
-        )
-        self._shape = tuple(self._table.shape)
-        self._dtype = self._table.dtype
+        self._path = os.path.join(os.getcwd(), self._name) if not os.path.isabs(self._name) else self._name
+        self._options: dict[str, Any] = {
+            "device": _frameworks.device_name(device),
+            "cache": cache,
+            "line": line,
+            "deadline": deadline,
+            "route": route,
+            "mode": mode,
+            "pinned": pinned,
+            "row_bytes": row_bytes,
+            "dtype": None if dtype is None else _frameworks.dtype_name(dtype),
+            "shape": [shape] if isinstance(shape, int) else shape,
+            "offset": offset,
+        }
+        table = _native.Table(path, **self._options)
+        self._shape, self._dtype, self._row_bytes = tuple(table.shape), table.dtype, table.row_bytes
+        self._closed = False
+        # By process. A forked child keeps its parent's untouched, since it can neither use nor free it.
+        self._opened = {os.getpid(): table}
+        self._opening: dict[int, threading.Lock] = {}
+
+    @property
+    def _table(self) -> _native.Table:
+        process = os.getpid()
+        if process not in self._opened:
+            with self._opening.setdefault(process, threading.Lock()):
+                if process not in self._opened:
+                    self._opened[process] = self._open_again()
+        return self._opened[process]
+
+    def _open_again(self) -> _native.Table:
+        if self._closed:
+            raise ValueError(f"{self._name}: it has been closed")
+        table = _native.Table(self._path, **self._options)
+        if (tuple(table.shape), table.dtype) != (self._shape, self._dtype):
+            table.close()
+            raise ValueError(f"{self._name}: its type or shape has changed since the table was first opened")
+        return table
+
+    def __getstate__(self) -> dict[str, Any]:
+        if "+" in self._options["mode"]:
+            raise TypeError(f"{self._name}: a table that is open for writing cannot be copied, since it has one writer")
+        return {**self.__dict__, "_opened": {}, "_opening": {}}
 
     @property
     def name(self) -> str:
@@ -62,7 +103,7 @@ class Table:
     @property
     def row_bytes(self) -> int:
         """The length of one row."""
-        return self._table.row_bytes
+        return self._row_bytes
 
     @property
     def device(self) -> str:
@@ -72,15 +113,16 @@ class Table:
     @property
     def closed(self) -> bool:
         """Whether it has been closed."""
-        return self._table.closed
+        return self._closed
 
     def __len__(self) -> int:
         return self._shape[0]
 
     def __getitem__(self, ids: Any) -> Any:
-        if isinstance(ids, tuple):
-            raise TypeError("a table takes one index, for its rows: write table[ids][..., columns]")
-        return self.gather(ids)
+        return self.gather(_one_index(ids))
+
+    def __setitem__(self, ids: Any, rows: Any) -> None:
+        self.scatter(_one_index(ids), rows)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """One gather, where numpy would otherwise ask for each row in turn."""
@@ -93,12 +135,9 @@ class Table:
 
         An id that is negative or too large raises IndexError, except that `padding_id` gives a row of zeros.
         """
-        if isinstance(ids, slice):
-            ids = range(*ids.indices(len(self)))
-        if not _frameworks.is_foreign(ids):
-            ids = _frameworks.contiguous_ids(ids)
-            if out is None:
-                out = _frameworks.empty_beside(ids, (*ids.shape, *self._shape[1:]), self._dtype)
+        ids = self._ids(ids)
+        if out is None and not _frameworks.is_foreign(ids):
+            out = _frameworks.empty_beside(ids, (*ids.shape, *self._shape[1:]), self._dtype)
         elif out is None:
             if not hasattr(ids, "__array_namespace__"):
                 raise TypeError(f"cannot make an array like {type(ids).__name__}: pass out=")
@@ -106,7 +145,7 @@ class Table:
             rows = self.gather(ids.__array__(), padding_id=padding_id)
             return ids.__array_namespace__().asarray(rows, device=ids.device)
         self._require_dtype(out)
-        self._table.gather(ids, out, padding_id)
+        self._table.transfer(ids, out, padding_id, False)
         return out
 
     def gather_async(self, ids: Any, out: Any, stream: Any = None, *, padding_id: int | None = None) -> None:
@@ -115,25 +154,57 @@ class Table:
         `ids` are contiguous int32 or int64, and both arrays are on the table's device. `check` raises its errors.
         """
         self._require_dtype(out)
-        self._table.gather_async(ids, out, padding_id, stream)
+        self._table.transfer_async(ids, out, padding_id, False, stream)
+
+    def scatter(self, ids: Any, rows: Any, *, padding_id: int | None = None) -> _native.Receipt:
+        """Replaces the rows that `ids` name, in the cache; `flush` makes that durable. It needs the mode "r+".
+
+        Where an id repeats, its last row is kept. Rows whose id is `padding_id` are passed over.
+        """
+        self._require_dtype(rows)
+        return self._table.transfer(self._ids(ids), _frameworks.contiguous_rows(rows, self._dtype), padding_id, True)
+
+    def scatter_async(self, ids: Any, rows: Any, stream: Any = None, *, padding_id: int | None = None) -> None:
+        """`scatter` in stream order, on the terms of `gather_async`."""
+        self._require_dtype(rows)
+        self._table.transfer_async(ids, rows, padding_id, True, stream)
+
+    def prefetch(self, ids: Any, *, padding_id: int | None = None) -> None:
+        """Checks the ids, starts to bring their rows into the cache, and returns."""
+        self._table.prefetch(self._ids(ids), padding_id)
+
+    def _ids(self, ids: Any) -> Any:
+        if isinstance(ids, slice):
+            ids = range(*ids.indices(len(self)))
+        return ids if _frameworks.is_foreign(ids) else _frameworks.contiguous_ids(ids)
 
     def _require_dtype(self, out: Any) -> None:
         """Rows are copied, never converted, so only plain bytes may stand in for their type."""
         given = _frameworks.dtype_name(getattr(out, "dtype", "uint8"))
         if given not in (self._dtype, "uint8") and self._dtype != "uint8" and given != str(self.dtype):
-            raise ValueError(f"{self._name}: out has the dtype {given}, and the table {self._dtype}")
+            raise ValueError(f"{self._name}: the array has the dtype {given}, and the table {self._dtype}")
 
     def check(self) -> None:
         """Raises the first error of work that was not waited for."""
         self._table.check()
+
+    def flush(self) -> None:
+        """Waits for the device, makes every scatter durable, and then checks."""
+        self._table.flush()
+
+    def invalidate(self) -> None:
+        """Flushes, empties the cache and starts afresh from the file, after something else has changed it."""
+        self._table.invalidate()
 
     def receipt(self) -> _native.Receipt:
         """The receipt of everything that it has done so far."""
         return self._table.receipt()
 
     def close(self) -> None:
-        """Waits for its work, raises what `check` would, and unpins the file. Closing again does nothing."""
-        self._table.close()
+        """Flushes, raises what `check` would, and frees and unpins everything. Closing again does nothing."""
+        self._closed = True
+        if table := self._opened.get(os.getpid()):
+            table.close()
 
     def __enter__(self) -> Self:
         return self
@@ -142,4 +213,6 @@ class Table:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<gpusluice.Table {self._name!r} shape={self._shape} dtype={self._dtype} device={self.device}>"
+        return (
+            f"<gpusluice.Table {self._name!r} shape={self._shape} dtype={self._dtype} device={self._options['device']}>"
+        )

@@ -33,12 +33,14 @@ fn padded(buffer: Buffer<'_>, id_type: IdType, padding_id: Option<i64>) -> Ids<'
 #[pymethods]
 impl Table {
     #[new]
-    #[pyo3(signature = (path, *, device, cache, route, mode, pinned, row_bytes, dtype, shape, offset))]
+    #[pyo3(signature = (path, *, device, cache, line, deadline, route, mode, pinned, row_bytes, dtype, shape, offset))]
     #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
     fn new(
         path: &Object<'_>,
         device: &str,
         cache: &Object<'_>,
+        line: Option<&Object<'_>>,
+        deadline: Option<f64>,
         route: &str,
         mode: &str,
         pinned: Option<&Object<'_>>,
@@ -63,6 +65,12 @@ impl Table {
             .layout(layout);
         if let Some(pinned) = pinned {
             options = options.pinned(size("pinned", pinned)?);
+        }
+        if let Some(line) = line {
+            options = options.line(size("line", line)?);
+        }
+        if let Some(deadline) = deadline {
+            options = options.deadline(settings::seconds("deadline", deadline)?);
         }
         let (py, path) = (path.py(), settings::path(path)?);
         py.detach(|| options.open(path)).map(Self).or_raise()
@@ -93,28 +101,55 @@ impl Table {
         py.detach(|| self.0.is_closed())
     }
 
-    fn gather<'py>(&self, ids: &Object<'py>, out: &Object<'py>, padding_id: Option<i64>) -> PyResult<Receipt> {
-        let (id_array, out) = (Array::of(ids)?, Array::of(out)?);
-        let wanted = padded(id_array.lend(self.0.path())?, id_type(&id_array, ids)?, padding_id);
-        let out = out.lend(self.0.path())?;
-        ids.py().detach(|| self.0.gather(wanted, out)).map(Receipt).or_raise()
-    }
-
-    fn gather_async<'py>(
+    /// Gathers into `rows`, or scatters from them.
+    fn transfer<'py>(
         &self,
         ids: &Object<'py>,
-        out: &Object<'py>,
+        rows: &Object<'py>,
         padding_id: Option<i64>,
+        scatter: bool,
+    ) -> PyResult<Receipt> {
+        let (id_array, rows) = (Array::of(ids)?, Array::of(rows)?);
+        let wanted = padded(id_array.lend(self.0.path())?, id_type(&id_array, ids)?, padding_id);
+        let rows = rows.lend(self.0.path())?;
+        let call = || if scatter { self.0.scatter(wanted, rows) } else { self.0.gather(wanted, rows) };
+        ids.py().detach(call).map(Receipt).or_raise()
+    }
+
+    fn transfer_async<'py>(
+        &self,
+        ids: &Object<'py>,
+        rows: &Object<'py>,
+        padding_id: Option<i64>,
+        scatter: bool,
         stream: Option<&Object<'py>>,
     ) -> PyResult<()> {
-        let (id_array, out) = (Array::on(ids, stream)?, Array::on(out, stream)?);
-        let (id_type, stream, ids_stream) = (id_type(&id_array, ids)?, out.stream(), id_array.stream());
+        let (id_array, rows) = (Array::on(ids, stream)?, Array::on(rows, stream)?);
+        let (id_type, stream, ids_stream) = (id_type(&id_array, ids)?, rows.stream(), id_array.stream());
         // Two frameworks each have a current stream of their own.
         if ids_stream.device() == stream.device() && ids_stream.as_raw() != stream.as_raw() {
             ids_stream.mark().and_then(|event| stream.wait_for(&event)).or_raise()?;
         }
-        let (wanted, out) = (padded(id_array.keep(self.0.path())?, id_type, padding_id), out.keep(self.0.path())?);
-        ids.py().detach(|| self.0.gather_async(wanted, out, &stream)).or_raise()
+        let (wanted, rows) = (padded(id_array.keep(self.0.path())?, id_type, padding_id), rows.keep(self.0.path())?);
+        let call = || match scatter {
+            true => self.0.scatter_async(wanted, rows, &stream),
+            false => self.0.gather_async(wanted, rows, &stream),
+        };
+        ids.py().detach(call).or_raise()
+    }
+
+    fn prefetch(&self, ids: &Object<'_>, padding_id: Option<i64>) -> PyResult<()> {
+        let id_array = Array::of(ids)?;
+        let wanted = padded(id_array.lend(self.0.path())?, id_type(&id_array, ids)?, padding_id);
+        ids.py().detach(|| self.0.prefetch(wanted)).or_raise()
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.flush()).or_raise()
+    }
+
+    fn invalidate(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.invalidate()).or_raise()
     }
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {
