@@ -1,10 +1,11 @@
 //! How much of a file is in the page cache, by the best means that the kernel offers this caller.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 
 use rustix::fs::{Access, Advice, AtFlags, CWD, accessat, fadvise, fstat, fstatfs};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
@@ -22,6 +23,8 @@ const SYS_CACHESTAT: libc::c_long = 451;
 const SAMPLES: u64 = 8;
 /// Pages that `mincore` looks at in each place.
 const SAMPLE_PAGES: u64 = 32;
+/// A shorter range is not worth the wait for the drive that [`Means::Faults`] can cost.
+const WORTH_A_FAULT: u64 = 4 << 20;
 
 fn kind_of(file: &File) -> u32 {
     fstatfs(file).map_or(0, |facts| facts.f_type as u32)
@@ -57,10 +60,9 @@ enum Means {
     Cachestat,
     Mincore,
     /// For a file that the caller neither owns nor may write: `cachestat` refuses it and `mincore` claims all of it.
-    Probe {
-        file: File,
-        asked: AtomicU64,
-    },
+    Probe(File),
+    /// For such a file on overlayfs, which refuses reads that may not wait: a container image's, to an ordinary user.
+    Faults,
     Unknown,
 }
 
@@ -72,11 +74,12 @@ impl Residency {
             // On a stacked file system `cachestat` counts the upper inode, which holds no pages.
             kind if !matches!(kind, OVERLAYFS | FUSE) && cachestat(file, 0..1).is_some() => Means::Cachestat,
             _ if mincore_tells_the_truth(file) => Means::Mincore,
+            OVERLAYFS => Means::Faults,
             _ => match reopen(file, false, 0) {
                 Ok(file) => {
                     // A probe fetches what it misses: keep that to one page.
                     let _ = fadvise(&file, 0, None, Advice::Random);
-                    Means::Probe { file, asked: AtomicU64::new(std::process::id().into()) }
+                    Means::Probe(file)
                 }
                 Err(_) => Means::Unknown,
             },
@@ -98,8 +101,9 @@ impl Residency {
             Means::InMemory => return Some(Share { resident: 1.0, estimated: false }),
             Means::Cachestat => (cachestat(file, range)?, pages.end - pages.start),
             Means::Mincore => mincore(file, pages.clone())?,
-            Means::Probe { file, asked } => probe(file, pages.clone(), asked.fetch_add(1, Ordering::Relaxed))?,
-            Means::Unknown => return None,
+            Means::Probe(file) => probe(file, pages.clone())?,
+            Means::Faults if range.end - range.start >= WORTH_A_FAULT => faults(file, pages.clone())?,
+            Means::Faults | Means::Unknown => return None,
         };
         Some(Share { resident: (resident as f64 / seen as f64).min(1.0), estimated: seen < pages.end - pages.start })
     }
@@ -140,11 +144,43 @@ fn mincore(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
     })
 }
 
-/// Like [`mincore`], by reads that may not wait. `turn` moves the places, since earlier probes have warmed theirs.
-fn probe(file: &File, pages: Range<u64>, turn: u64) -> Option<(u64, u64)> {
-    let shift = turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
-    parts(pages).try_fold((0, 0), |(resident, seen), part| {
-        let offset = (part.start + shift % (part.end - part.start)) * page_bytes();
+/// One page of each part. Looking at a page fetches it, so the places differ from those of every earlier look,
+/// whichever object or process took it.
+fn fresh_places(pages: Range<u64>) -> impl Iterator<Item = u64> {
+    let random = RandomState::new();
+    let time = SystemTime::now();
+    parts(pages).map(move |part| part.start + random.hash_one((time, part.start)) % (part.end - part.start))
+}
+
+/// Like [`mincore`], by whether touching a page has to wait for the drive. It gives up at the second such wait.
+fn faults(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
+    // SAFETY: `rusage` is plain data, and the pointer is to a local.
+    let waits = || unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::getrusage(libc::RUSAGE_THREAD, &mut usage) == 0).then_some(usage.ru_majflt)
+    };
+    let page = page_bytes();
+    let mapping = Mapping::new(file, pages.start * page..pages.end * page).ok()?;
+    // SAFETY: the whole mapping; the advice only keeps a fault to one page.
+    unsafe { libc::madvise(mapping.as_ptr() as _, mapping.bytes(), libc::MADV_RANDOM) };
+    mapping.arm();
+    let places: Vec<u64> = fresh_places(0..pages.end - pages.start).collect();
+    let (mut resident, mut seen) = (0, 0);
+    while seen < places.len() && seen - resident < 2 {
+        // From both halves in turn, so that giving up early favours neither.
+        let place = places[seen / 2 + seen % 2 * places.len().div_ceil(2)];
+        let before = waits()?;
+        // SAFETY: inside the mapping, which is armed.
+        unsafe { mapping.as_ptr().add((place * page) as usize).read_volatile() };
+        (resident, seen) = (resident + usize::from(waits()? == before), seen + 1);
+    }
+    mapping.is_intact().then_some((resident as u64, seen as u64))
+}
+
+/// Like [`mincore`], by reads that may not wait.
+fn probe(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
+    fresh_places(pages).try_fold((0, 0), |(resident, seen), place| {
+        let offset = place * page_bytes();
         match preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
             Ok(1) => Some((resident + 1, seen + 1)),
             Ok(_) | Err(Errno::AGAIN) => Some((resident, seen + 1)),
@@ -167,8 +203,8 @@ mod tests {
         if is_in_memory(&file) {
             return eprintln!("skipped: the build folder is in memory, so nothing can be evicted");
         }
-        let probe = Means::Probe { file: reopen(&file, false, 0).unwrap(), asked: AtomicU64::new(1) };
-        for residency in [Residency::of(&file), Residency(Means::Mincore), Residency(probe)] {
+        let probe = Means::Probe(reopen(&file, false, 0).unwrap());
+        for residency in [Residency::of(&file), Residency(Means::Mincore), Residency(probe), Residency(Means::Faults)] {
             file.write_all_at(&vec![1; LEN as usize], 0).unwrap();
             evict(&file).unwrap();
             file.write_all_at(&vec![2; LEN as usize / 2], 0).unwrap();
@@ -180,5 +216,12 @@ mod tests {
             assert_eq!(warm.estimated, !residency.is_exact());
             assert!(residency.share(&file, LEN / 2..LEN).unwrap().resident < 0.5, "{residency:?}");
         }
+    }
+
+    #[test]
+    fn a_look_avoids_the_pages_that_the_last_one_fetched() {
+        let first: Vec<u64> = fresh_places(0..1 << 40).collect();
+        assert_eq!(first.len() as u64, SAMPLES);
+        assert!(fresh_places(0..1 << 40).all(|place| place < 1 << 40 && !first.contains(&place)));
     }
 }
