@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpusluice_device::{Backoff, PerProcess};
 use parking_lot::{Condvar, Mutex};
@@ -169,14 +169,10 @@ fn watch() {
     }
 }
 
-/// Waits until every stream-ordered call of this process has ended, for at most `time`, and says whether they have.
-/// A program that may exit with writes still queued calls this first.
-pub fn finish_jobs(time: Duration) -> bool {
-    let (dispatcher, until) = (DISPATCHER.get(), Instant::now().checked_add(time));
+/// Waits for at most `time` until no job is left, and says whether none is.
+pub(super) fn all_end_within(time: Duration) -> bool {
+    let dispatcher = DISPATCHER.get();
     let mut state = dispatcher.state.lock();
-    match until {
-        Some(until) => _ = dispatcher.job_ended.wait_while_until(&mut state, |state| state.unfinished > 0, until),
-        None => dispatcher.job_ended.wait_while(&mut state, |state| state.unfinished > 0),
-    }
+    dispatcher.job_ended.wait_while_for(&mut state, |state| state.unfinished > 0, time);
     state.unfinished == 0
 }

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use gpusluice_device::{Event, Process, Stream};
+use gpusluice_device::{Event, PerProcess, Process, Stream};
+use parking_lot::Mutex;
 
 use super::board::Board;
-use super::dispatch::{Gate, Outcome, Queued, expect};
+use super::dispatch::{Gate, Outcome, Queued, all_end_within, expect};
 use super::open::Open;
 use super::request::{Direction, Request, bytes_of};
 use super::staging::{CALL_SLOTS, MOST_PIECES, Use};
@@ -20,6 +21,12 @@ use crate::{Buffer, Error, Place, Receipt, Result, RouteRequest};
 
 /// How often a waiter asks whether the device has failed.
 const HEALTH_CHECK: Duration = Duration::from_millis(20);
+
+/// Each job's outcome, and the event that follows its kernel.
+type Launches = Vec<(Weak<Outcome>, Arc<Event>)>;
+
+/// Lets [`finish_jobs`] find dead kernels whose [`Job`] has been dropped. Only the user's threads touch it.
+static LAUNCHED: PerProcess<Mutex<Launches>> = PerProcess::new();
 
 /// A stream-ordered read or write. It runs to its end whether or not this is kept.
 ///
@@ -33,7 +40,7 @@ pub struct Job(Arc<Ticket>);
 struct Ticket {
     outcome: Arc<Outcome>,
     /// Follows the kernel, and so shows its death.
-    after: Event,
+    after: Arc<Event>,
     process: Process,
     direction: Direction,
     hull: Range<u64>,
@@ -66,7 +73,7 @@ impl Job {
         }
         let ticket = Ticket {
             outcome: Arc::default(),
-            after: Event::new(device)?,
+            after: Arc::new(Event::new(device)?),
             process: Process::current(),
             direction: request.direction,
             hull: request.hull.clone(),
@@ -85,6 +92,11 @@ impl Job {
         if let Err(error) = stream.record(&ticket.after) {
             let _ = ticket.outcome.device_failure.set(error.into());
         }
+        let mut launched = LAUNCHED.get().lock();
+        if launched.len() == launched.capacity() {
+            launched.retain(|(outcome, _)| outcome.strong_count() > 0);
+        }
+        launched.push((Arc::downgrade(&ticket.outcome), ticket.after.clone()));
         Ok(Self(Arc::new(ticket)))
     }
 
@@ -127,9 +139,7 @@ impl Job {
             if let Some(result) = self.0.outcome.wait_for(left.min(HEALTH_CHECK)) {
                 return Some(result);
             }
-            if let Err(error) = self.0.after.is_done() {
-                let _ = self.0.outcome.device_failure.set(error.into());
-            }
+            check_health(&self.0.outcome, &self.0.after);
             if left.is_zero() {
                 return None;
             }
@@ -149,6 +159,29 @@ impl Job {
             && self.0.hull.start < request.hull.end
             && request.hull.start < self.0.hull.end
     }
+}
+
+/// A job's own threads may not call CUDA, so it is a waiter that tells them when their kernel will never answer.
+fn check_health(outcome: &Outcome, after: &Event) {
+    if let Err(error) = after.is_done() {
+        let _ = outcome.device_failure.set(error.into());
+    }
+}
+
+/// Waits until every stream-ordered call of this process has ended, for at most `time`, and says whether they have.
+/// A program that may exit with writes still queued calls this first.
+pub fn finish_jobs(time: Duration) -> bool {
+    let started = Instant::now();
+    while !all_end_within(time.saturating_sub(started.elapsed()).min(HEALTH_CHECK)) {
+        let launched = LAUNCHED.get().lock().clone();
+        for (outcome, after) in launched {
+            outcome.upgrade().inspect(|outcome| check_health(outcome, &after));
+        }
+        if started.elapsed() >= time {
+            return false;
+        }
+    }
+    true
 }
 
 pub(super) fn refuse_capture(stream: &Stream) -> Result<()> {

@@ -22,8 +22,7 @@ mod transfer;
 mod uring;
 mod work;
 
-pub use dispatch::finish_jobs;
 pub use file::File;
-pub use job::Job;
+pub use job::{Job, finish_jobs};
 pub use options::FileOptions;
 pub use request::ByteRange;

@@ -1,6 +1,7 @@
 //! `File` against plain reads and writes, on the CPU and on a GPU where there is one.
 
 mod coherence;
+mod dead_gpu;
 mod faults;
 #[path = "../fixture/mod.rs"]
 mod fixture;

@@ -1,0 +1,16 @@
+// Stands in for the driver of a GPU on which an earlier kernel faults: a launch is taken and never runs, and every
+// question about it afterwards gets CUDA_ERROR_ILLEGAL_ADDRESS.
+#define ANSWER(name, status) int name() { return status; }
+
+extern "C" {
+int cuDriverGetVersion(int* version) { return *version = 12020, 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+ANSWER(cuInit, 0) ANSWER(cuGetErrorString, 0) ANSWER(cuCtxGetDevice, 201)
+ANSWER(cuDevicePrimaryCtxRetain, 0) ANSWER(cuCtxGetId, 0) ANSWER(cuCtxPushCurrent_v2, 0) ANSWER(cuCtxPopCurrent_v2, 0)
+ANSWER(cuDeviceGetName, 0) ANSWER(cuDeviceGetPCIBusId, 0) ANSWER(cuDeviceGetUuid_v2, 0) ANSWER(cuDeviceTotalMem_v2, 0)
+ANSWER(cuDeviceGetAttribute, 0) ANSWER(cuThreadExchangeStreamCaptureMode, 0) ANSWER(cuStreamIsCapturing, 0)
+ANSWER(cuMemAlloc_v2, 0) ANSWER(cuMemFree_v2, 0) ANSWER(cuMemHostRegister_v2, 0) ANSWER(cuMemHostUnregister, 0)
+ANSWER(cuMemHostGetDevicePointer_v2, 0) ANSWER(cuModuleLoadData, 0) ANSWER(cuModuleGetFunction, 0)
+ANSWER(cuLaunchKernel, 0) ANSWER(cuEventCreate, 0) ANSWER(cuEventRecord, 0) ANSWER(cuEventDestroy_v2, 0)
+ANSWER(cuEventQuery, 700) ANSWER(cuStreamQuery, 700)
+}
