@@ -69,11 +69,11 @@ impl<'a> Buffer<'a> {
         Self { address, len, place, writable, after: None, _owner: None, borrowed: PhantomData }
     }
 
-    /// Keeps `owner` alive for as long as the memory is in use. A worker thread may be the one to drop it, so its
-    /// drop must make no CUDA call.
+    /// Keeps `owner` alive, beside any earlier one, for as long as the memory is in use. A worker thread may be the
+    /// one to drop it, so its drop must make no CUDA call.
     #[must_use]
     pub fn keeping(self, owner: impl Any + Send + Sync) -> Self {
-        Self { _owner: Some(Box::new(owner)), ..self }
+        Self { _owner: Some(Box::new((owner, self._owner))), ..self }
     }
 
     /// Names the stream whose earlier work may still use this memory. A blocking call waits for that work first.

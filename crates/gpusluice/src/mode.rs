@@ -6,6 +6,9 @@ use std::str::FromStr;
 
 use crate::{Error, Result};
 
+/// The magic numbers of proc and sysfs.
+const MADE_UP: [u32; 2] = [0x9fa0, 0x6265_6572];
+
 /// What a file is opened for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -41,6 +44,11 @@ impl Mode {
             }
             if !kind.is_file() {
                 return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, "it is not a regular file"));
+            }
+            let system = rustix::fs::fstatfs(&file).map_or(0, |facts| facts.f_type as u32);
+            if MADE_UP.contains(&system) {
+                let why = "the kernel makes it up as it is read, so it has no true length; copy it to a file first";
+                return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, why));
             }
             rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
             Ok(file)

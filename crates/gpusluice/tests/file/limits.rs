@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use gpusluice::{ByteRange, Device, ErrorKind, File, FileOptions, Memory, Mode, RouteRequest, Stream};
+use gpusluice::{Buffer, ByteRange, Device, ErrorKind, File, FileOptions, Memory, Mode, RouteRequest, Stream};
 
 use crate::fixture::{KIB, MIB, Sample, assert_same, devices, turn};
 use crate::{by, open, range, routes};
@@ -118,4 +118,20 @@ fn only_regular_files_open() {
     let exclusive = FileOptions::new().mode(Mode::CreateNew).open(&sample.path);
     assert_eq!(exclusive.unwrap_err().raw_os_error(), Some(libc::EEXIST));
     assert_eq!(File::create(&sample.path).unwrap().len().unwrap(), 0);
+}
+
+#[test]
+fn a_second_owner_does_not_free_a_buffers_memory() {
+    let memory = Arc::new(Memory::new(Device::Cpu, KIB).unwrap());
+    let watched = Arc::downgrade(&memory);
+    let buffer = Buffer::from(memory).keeping("another owner");
+    assert_eq!(watched.strong_count(), 1);
+    drop(buffer);
+    assert_eq!(watched.strong_count(), 0);
+}
+
+#[test]
+fn a_file_that_the_kernel_makes_up_is_refused_and_not_read_as_empty() {
+    let error = File::open("/proc/self/status").unwrap_err().to_string();
+    assert!(error.contains("/proc/self/status") && error.contains("no true length"), "{error}");
 }
