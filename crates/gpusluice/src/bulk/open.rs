@@ -120,9 +120,19 @@ impl Open {
     }
 
     pub(super) fn direct(&self) -> std::result::Result<&Direct, Refusal> {
-        let open = || Direct::open(&self.file, self.options.mode.is_writable());
-        let refusal = |error| Refusal::new(reason::ODIRECT_UNSUPPORTED, error);
-        self.direct.get_or_init(|| open().map_err(refusal)).as_ref().map_err(Refusal::clone)
+        let known = match self.direct.get() {
+            Some(known) => known,
+            None => match Direct::open(&self.file, self.options.mode.is_writable()) {
+                // A shortage passes, so the next call asks again.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => {
+                    return Err(Refusal::new(reason::ODIRECT_UNSUPPORTED, error));
+                }
+                opened => {
+                    self.direct.get_or_init(|| opened.map_err(|error| Refusal::new(reason::ODIRECT_UNSUPPORTED, error)))
+                }
+            },
+        };
+        known.as_ref().map_err(Refusal::clone)
     }
 
     pub(super) fn staging(&self) -> &Staging {

@@ -147,3 +147,18 @@ fn a_write_that_the_disk_cannot_hold_changes_nothing() {
     };
     std::thread::scope(|scope| scope.spawn(small_disk).join()).unwrap();
 }
+
+#[test]
+fn a_passing_shortage_of_descriptors_does_not_end_direct_io() {
+    let (_turn, sample) = (turn(), Sample::new(MIB));
+    if !sample.has_direct_io() {
+        return;
+    }
+    let file = open(&sample, RouteRequest::Auto);
+    // The machine's facts are gathered by the first call, and need descriptors too.
+    file.read_into(&mut vec![0; 1], 0).unwrap();
+    forbidding(libc::SYS_openat, libc::EMFILE, || {
+        assert_eq!(legs(&file.write(&sample.bytes, 0).unwrap()), [(Route::Buffered, MIB)]);
+    });
+    assert_eq!(legs(&file.write(&sample.bytes, 0).unwrap()), [(Route::Odirect, MIB)]);
+}
