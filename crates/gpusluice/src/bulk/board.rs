@@ -154,7 +154,10 @@ impl Board {
             // SAFETY: the board is not used again until every block has left, and lanes post only valid moves.
             let launched = unsafe { stream.launch(&FEED, Grid { blocks: blocks as u32, threads: 512 }, feed) };
             if launched.is_err() {
-                layout.mailboxes.iter().for_each(|mailbox| mailbox.answers.0[0].store(Presence::Left as u32, Release));
+                // No further than its own blocks: after the last of these the board may be another job's.
+                layout.mailboxes[..blocks]
+                    .iter()
+                    .for_each(|mailbox| mailbox.answers.0[0].store(Presence::Left as u32, Release));
             }
             Ok(launched?)
         }
