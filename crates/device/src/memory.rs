@@ -34,6 +34,13 @@ impl Pages {
             Ok(Self { start, mapped, aligned })
         }
     }
+
+    /// Gives a forked child zeros in their place. Shared with a child, they would be copied on our next write, and
+    /// before Linux 5.10 the GPU would be left with the old ones.
+    fn keep_from_children(&self) {
+        // SAFETY: the whole mapping, and the advice changes nothing in this process.
+        let _ = unsafe { madvise(self.start as _, self.mapped, Advice::LinuxWipeOnFork) };
+    }
 }
 
 impl Drop for Pages {
@@ -202,6 +209,7 @@ impl Pinned {
     pub fn new(device: Device, len: usize) -> Result<Self> {
         let pages = Pages::new(len)?;
         if device != Device::Cpu {
+            pages.keep_from_children();
             // The driver would fault the pages in under its lock; here, threads do so side by side.
             // SAFETY: inside the mapping, and the advice changes no contents.
             let _ = unsafe { madvise(pages.aligned as _, len, Advice::LinuxPopulateWrite) };
@@ -224,5 +232,26 @@ impl Pinned {
     /// Its length in bytes.
     pub fn bytes(&self) -> usize {
         self.len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_for_a_gpu_are_not_shared_with_a_forked_child() {
+        let (pages, mut status) = (Pages::new(HUGE_PAGE).unwrap(), -1);
+        pages.keep_from_children();
+        let byte = pages.aligned as *mut u8;
+        // SAFETY: a byte of the mapping; the child only reads it and exits.
+        unsafe {
+            byte.write_volatile(7);
+            match libc::fork() {
+                0 => libc::_exit(byte.read_volatile().into()),
+                child => libc::waitpid(child, &mut status, 0),
+            };
+            assert_eq!((status, byte.read_volatile()), (0, 7));
+        }
     }
 }
