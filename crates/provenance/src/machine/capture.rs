@@ -15,6 +15,7 @@ use crate::doctor::DoctorError;
 
 const MANIFEST: &str = "gpusluice-capture.json";
 const FORMAT: u64 = 1;
+const CONFIG_VARIABLE: &str = "CUFILE_ENV_PATH_JSON";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -58,20 +59,23 @@ pub(crate) fn save(folder: &Path, record: Record, probes: Probes) -> Result<(), 
     write(folder, record, probes).map_err(failed)
 }
 
-fn write(folder: &Path, record: Record, probes: Probes) -> io::Result<()> {
+fn write(folder: &Path, record: Record, mut probes: Probes) -> io::Result<()> {
     let mut redactor = Redactor::new(&record.hosts);
+    for path in [&mut probes.path, &mut probes.asked].into_iter().chain(probes.environment.get_mut(CONFIG_VARIABLE)) {
+        *path = redactor.redact_path(path);
+    }
     let manifest = serde_json::to_string_pretty(&Manifest { format: FORMAT, probes, metadata: record.metadata })?;
     // Emptied first and filled last: a capture that was cut short must not pass for a plain tree.
     fs::write(folder.join(MANIFEST), "")?;
     for (path, entry) in &record.entries {
-        let path = redactor.redact(path);
+        let path = redactor.redact_path(path);
         let on_disk = folder.join(path.trim_start_matches('/'));
         match entry {
             Entry::Folder => fs::create_dir_all(on_disk)?,
             Entry::File(text) => fs::write(on_disk, redactor.redact(text))?,
             Entry::Link(target) => {
                 let up = "../".repeat(path.matches('/').count() - 1);
-                std::os::unix::fs::symlink(format!("{up}.{}", redactor.redact(target)), on_disk)?;
+                std::os::unix::fs::symlink(format!("{up}.{}", redactor.redact_path(target)), on_disk)?;
             }
         }
     }

@@ -79,6 +79,35 @@ fn a_capture_holds_no_host_name_serial_number_or_uuid() {
 }
 
 #[test]
+fn a_capture_hides_names_however_the_path_is_spelled() {
+    for (asked, secret) in [
+        ("node12-data", "node12"),
+        ("/data/from node12/x", "node12"),
+        ("/data/\"from node12\"", "node12"),
+        ("/dev/shm/node12.bin", "node12"),
+        ("/dev/mapper/node12--vg-root", "node12"),
+        ("/dev/disk/by-id/nvme-Drive_S5GXNX0T", "S5GXNX0T"),
+        ("/data/0f1e2d3c4b5a69788796a5b4c3d2e1f0/x", "0f1e2d3c"),
+        ("/media/5E3A1C0F3A1BE2D7", "5E3A1C0F"),
+    ] {
+        let (machine, capture) = (Tree::healthy(), Tree::empty());
+        let path = Path::new("/").join(asked).display().to_string();
+        let point = path.replace(' ', "\\040");
+        machine
+            .file("/proc/sys/kernel/hostname", "node12\n")
+            .file("/proc/self/mountinfo", &format!("1 0 259:1 / {point} rw - xfs /dev/nvme0n1p1 rw\n"))
+            .config("denylist.devices", json!([path]))
+            .probe("path", json!(path))
+            .probe("asked", json!(asked));
+        let original = Examination::new().root(machine.folder()).capture(capture.folder()).run().unwrap();
+        let saved = everything_in(capture.folder());
+        assert!(!saved.contains(secret), "{secret} in\n{saved}");
+        let replayed = Examination::new().root(capture.folder()).path(asked).run().unwrap();
+        assert_eq!(codes(&replayed.findings), codes(&original.findings), "{asked}");
+    }
+}
+
+#[test]
 fn a_capture_overwrites_nothing() {
     let folder = Tree::empty();
     folder.file("/notes", "mine");
