@@ -132,6 +132,10 @@ impl Bench<'_> {
         if let Some(scratch) = &scratch {
             self.writes(scratch, report).map_err(|error| scratch.blame(error))?;
         }
+        if report.results.is_empty() {
+            let reasons: Vec<_> = report.skipped.iter().map(|skipped| skipped.reason.as_str()).collect();
+            return Err(Error::io("measure anything", std::io::Error::other(reasons.join("; "))));
+        }
         report.compare(scratch.is_some_and(|scratch| gpusluice_pagecache::is_in_memory(&scratch.file)));
         Ok(())
     }

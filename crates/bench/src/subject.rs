@@ -145,7 +145,9 @@ impl Subject {
         }
         Err(match (share.map(|share| share * 100.0), state) {
             (None, _) => "its file system does not show what is in the page cache".into(),
-            (Some(share), State::Cold) => format!("{share:.0}% of it stays in the page cache; is it mapped elsewhere?"),
+            (Some(share), State::Cold) => {
+                format!("{share:.0}% of it stays in the page cache, as when it is mapped elsewhere")
+            }
             (Some(share), State::Warm) => format!("only {share:.0}% of it stays in the page cache; use a smaller size"),
         })
     }
