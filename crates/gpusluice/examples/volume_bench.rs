@@ -24,8 +24,12 @@ struct Bench<'a> {
     reads: u64,
 }
 
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+/// What the whole process uses while `meanwhile` runs.
+fn share_of_a_core(meanwhile: impl FnOnce()) -> f64 {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    let (cpu, started) = (cpu_time(), Instant::now());
+    meanwhile();
+    (cpu_time() - cpu).as_secs_f64() / started.elapsed().as_secs_f64()
 }
 
 fn median(mut runs: Vec<Run>) -> Run {
@@ -102,11 +106,11 @@ impl Bench<'_> {
         let (reads, probe) = (self.reads / 2, Probe::random(self.reads / 2, BLOCK));
         let grids = [("4096 threads", 4096), ("16384 threads", 16384), ("65536 threads", 65536)];
         self.measure(&self.queued(), &grids.map(|(name, threads)| (name, probe.threads(threads), reads)), 1)?;
-        let shapes = [(32, 129), (128, 33), (512, 33), (256, 257)];
+        let shapes = [(56, 33), (112, 33), (224, 33), (448, 33), (112, 65)];
         let shapes = shapes.map(|(queues, depth)| {
             (format!("{queues} queues of {depth}"), self.queued().queues(queues).queue_depth(depth))
         });
-        let threads = [1, 8].map(|threads| (format!("{threads} serving threads"), self.queued().threads(threads)));
+        let threads = [1, 8, 16].map(|threads| (format!("{threads} serving threads"), self.queued().threads(threads)));
         for (name, options) in shapes.into_iter().chain(threads).chain([("no cache".into(), self.queued().cache(0))]) {
             self.measure(&options, &[(&name, probe, reads)], 1)?;
         }
@@ -114,12 +118,17 @@ impl Bench<'_> {
     }
 
     fn idle(&self) -> Outcome {
+        let bare = share_of_a_core(|| std::thread::sleep(Duration::from_millis(300)));
+        let waking = share_of_a_core(|| (0..200).for_each(|_| std::thread::sleep(Duration::from_micros(1780))));
+        println!(
+            "with no volume: {:.2}% of a core, and {:.2}% for a thread that only wakes as often",
+            bare * 100.0,
+            waking * 100.0
+        );
         let volume = self.queued().open([self.path])?;
         Probe::random(self.reads / 4, BLOCK).run(&volume)?;
         std::thread::sleep(Duration::from_millis(100));
-        let (cpu, started) = (cpu_time(), Instant::now());
-        std::thread::sleep(Duration::from_millis(700));
-        let share = (cpu_time() - cpu).as_secs_f64() / started.elapsed().as_secs_f64();
+        let share = share_of_a_core(|| std::thread::sleep(Duration::from_millis(700)));
         let mut slowest = Duration::ZERO;
         for seed in 1..=12 {
             std::thread::sleep(Duration::from_millis(25));
@@ -135,38 +144,46 @@ impl Bench<'_> {
         Ok(volume.close()?)
     }
 
+    /// In turn with the disk alone. Verifying reads through the page cache, so it comes last.
     fn cold(&self) -> Outcome {
-        let (file, reads) = (std::fs::File::open(self.path)?, 60_000);
+        let (file, reads) = (std::fs::File::open(self.path)?, 40_000);
         gpusluice_pagecache::evict(&file)?;
-        let (volume, probe) =
-            (self.options(RouteRequest::Auto, 256 << 20).open([self.path])?, Probe::random(reads, BLOCK));
-        let run = probe.run(&volume)?;
+        let volume = self.options(RouteRequest::Auto, 256 << 20).open([self.path])?;
+        let mut runs = Vec::new();
+        for (seed, depth) in [(1, 128), (2, 256), (3, 64)] {
+            let probe = Probe::random(reads, BLOCK).seed(seed);
+            let run = probe.run(&volume)?;
+            describe("random, queued, cold", reads, &run);
+            let direct = run.receipt.as_ref().map_or(0, |receipt| receipt.bytes_by(Route::Odirect));
+            let (share, disk) = (direct as f64 / (reads * BLOCK) as f64, disk_rate(&file, reads, depth)?);
+            println!(
+                "    {:.1}% through O_DIRECT; the disk alone at depth {depth}: {:.3} M reads/s",
+                share * 100.0,
+                disk / 1e6
+            );
+            runs.push((probe, run));
+        }
         volume.close()?;
-        describe("random, queued, cold", reads, &run);
-        let direct = run.receipt.as_ref().map_or(0, |receipt| receipt.bytes_by(Route::Odirect));
-        println!("    {:.1}% of the bytes came through O_DIRECT", direct as f64 * 100.0 / (reads * BLOCK) as f64);
-        println!("    the disk alone, at a depth of 128: {:.3} M reads/s", disk_rate(&file, reads)? / 1e6);
-        Ok(probe.verify(&run, self.path)?)
+        Ok(runs.iter().try_for_each(|(probe, run)| probe.verify(run, self.path))?)
     }
 }
 
 /// Random O_DIRECT reads into host memory, a second.
-fn disk_rate(file: &std::fs::File, reads: u64) -> std::io::Result<f64> {
+fn disk_rate(file: &std::fs::File, reads: u64, depth: u64) -> std::io::Result<f64> {
     use std::os::fd::AsRawFd;
-    const DEPTH: u64 = 128;
     let (direct, mut ring) =
-        (gpusluice_pagecache::Direct::open(file, false)?, gpusluice_pagecache::ring(DEPTH as u32)?);
+        (gpusluice_pagecache::Direct::open(file, false)?, gpusluice_pagecache::ring(depth as u32)?);
     let block = direct.block().max(BLOCK);
     // Leaked, because an error leaves reads in flight.
-    let memory = vec![0_u8; ((DEPTH + 1) * block) as usize].leak().as_mut_ptr();
+    let memory = vec![0_u8; ((depth + 1) * block) as usize].leak().as_mut_ptr();
     let (buffers, blocks) = (memory.wrapping_add(memory.align_offset(block as usize)), file.metadata()?.len() / block);
-    let (mut free, mut sent, started): (Vec<u64>, u64, _) = ((0..DEPTH).collect(), 0, Instant::now());
-    while sent < reads || free.len() < DEPTH as usize {
+    let (mut free, mut sent, started): (Vec<u64>, u64, _) = ((0..depth).collect(), 0, Instant::now());
+    while sent < reads || free.len() < depth as usize {
         while let Some(slot) = free.pop_if(|_| sent < reads) {
             sent += 1;
             let (buffer, offset) = (
                 buffers.wrapping_add((slot * block) as usize),
-                (sent.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20) % blocks * block,
+                ((sent + depth * reads).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20) % blocks * block,
             );
             let read =
                 io_uring::opcode::Read::new(io_uring::types::Fd(direct.file().as_raw_fd()), buffer, block as u32);

@@ -61,11 +61,12 @@ const _: () = assert!(size_of::<Command>() == 64 && offset_of!(Command, prp) == 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Completion {
-    /// Zero from a drive; the server puts the [`Source`](crate::Source) here.
+    /// Specific to the command; zero for those that are served here.
     pub result: u32,
     /// Dword 1.
     pub reserved: u32,
-    /// How far the submission queue has been consumed.
+    /// How far the submission queue has been consumed. The server puts the [`Source`](crate::Source) into the top two
+    /// bits, which no ring of a [`Layout`](crate::Layout) reaches, so that a GPU reads both with the phase in one load.
     pub submission_head: u16,
     /// Which submission queue.
     pub submission_queue: u16,
@@ -75,6 +76,11 @@ pub struct Completion {
     pub phase_and_status: u16,
 }
 const _: () = assert!(size_of::<Completion>() == 16 && offset_of!(Completion, id) == 12);
+
+impl Completion {
+    /// Where in `submission_head` the source starts.
+    pub const SOURCE_SHIFT: u32 = 14;
+}
 
 /// A completion's status field: the code, its type from bit 8, and "do not retry" in bit 14.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -57,16 +57,20 @@ GPUSLUICE_DEVICE void try_replace(u64* word, u64 expected, u64 desired) {
                  : : GPUSLUICE_AT(word), "l"(expected), "l"(desired) : "memory");
 }
 
-// Both return the old value.
-GPUSLUICE_DEVICE u32 set_bits_acquire(u32* word, u32 bits) {
-    asm volatile("atom.acquire.gpu.global.or.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
+// For taking locks and credits, where only stores and atomics follow before the next fence. A GPU makes none of those
+// until it has the result, so it is spared an acquire, which would empty its L1 cache. Both return the old value.
+GPUSLUICE_DEVICE u32 set_bits(u32* word, u32 bits) {
+    asm volatile("atom.relaxed.gpu.global.or.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
     return bits;
 }
 
-GPUSLUICE_DEVICE u32 keep_bits_acquire(u32* word, u32 bits) {
-    asm volatile("atom.acquire.gpu.global.and.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
+GPUSLUICE_DEVICE u32 keep_bits(u32* word, u32 bits) {
+    asm volatile("atom.relaxed.gpu.global.and.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
     return bits;
 }
+
+// An acquire that the next fence completes.
+GPUSLUICE_DEVICE u32 load_before_fence(const u32* word) { return load_relaxed(word); }
 
 GPUSLUICE_DEVICE void tally(u64* word, u64 amount) {
     asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" : : GPUSLUICE_AT(word), "l"(amount));
@@ -79,12 +83,11 @@ GPUSLUICE_DEVICE void store_fenced_system(u32* word, u32 value) {
     asm volatile("st.relaxed.sys.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
 }
 
-// One trip across the link. The last word is the one that its writer releases.
-GPUSLUICE_DEVICE Vector load_vector_acquire_system(const Vector* from) {
-    Vector v;
-    asm volatile("ld.acquire.sys.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : GPUSLUICE_AT(from) : "memory");
-    return v;
+// Eight bytes are the most that one trip acquires: a vector is split into several loads.
+GPUSLUICE_DEVICE u64 load_acquire_system(const u64* word) {
+    u64 value;
+    asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : GPUSLUICE_AT(word) : "memory");
+    return value;
 }
 #undef GPUSLUICE_AT
 
@@ -117,8 +120,9 @@ inline bool replace_acquire(T* word, T expected, T desired) {
 
 inline Pair load_pair_relaxed(const u64* words) { return {load_relaxed(words), load_relaxed(words + 1)}; }
 inline void try_replace(u64* word, u64 expected, u64 desired) { compare_exchange_relaxed(word, expected, desired); }
-inline u32 set_bits_acquire(u32* word, u32 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQUIRE); }
-inline u32 keep_bits_acquire(u32* word, u32 bits) { return __atomic_fetch_and(word, bits, __ATOMIC_ACQUIRE); }
+inline u32 set_bits(u32* word, u32 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQUIRE); }
+inline u32 keep_bits(u32* word, u32 bits) { return __atomic_fetch_and(word, bits, __ATOMIC_ACQUIRE); }
+inline u32 load_before_fence(const u32* word) { return load_acquire(word); }
 inline void tally(u64* word, u64 amount) { add_relaxed(word, amount); }
 
 inline void fence() {
@@ -129,13 +133,7 @@ inline void fence() {
 
 inline void fence_system() { fence(); }
 inline void store_fenced_system(u32* word, u32 value) { store_fenced(word, value); }
-
-inline Vector load_vector_acquire_system(const Vector* from) {
-    Vector v;
-    v.word[3] = load_acquire(&from->word[3]);
-    for (u32 i = 0; i < 3; ++i) v.word[i] = load_relaxed(&from->word[i]);
-    return v;
-}
+inline u64 load_acquire_system(const u64* word) { return load_acquire(word); }
 
 #endif
 

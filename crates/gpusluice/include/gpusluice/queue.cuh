@@ -62,18 +62,20 @@ struct Credit {
 };
 
 // Tries one bank of one queue, another for each `attempt`. `controller` is its first queue, or `nowhere` for a lane
-// that wants no credit. Some lane wants one.
-GPUSLUICE_DEVICE Credit take_credits(const State& state, Team team, u32 controller, u32 attempt) {
+// that wants no credit. Some lane wants one. With `whole` it takes enough for all, or the whole bank, or nothing.
+GPUSLUICE_DEVICE Credit take_credits(const State& state, Team team, u32 controller, u32 attempt, bool whole) {
     const u32 chosen = team.from(lowest_bit(team.ballot(controller != nowhere)), controller);
     const u32 wanting = team.ballot(controller == chosen);
     const u64 spot = u64((team.from_leader(warp_number()) + attempt * 40503) * 0x9e3779b1u) * state.queue_count;
-    const u32 queue = chosen + u32(spot >> 32), bank = queue * state.banks + u32(u64(u32(spot)) * state.banks >> 32);
+    const u32 queue = chosen + u32(spot >> 32), nth_bank = u32(u64(u32(spot)) * state.banks >> 32);
+    const u32 bank = queue * state.banks + nth_bank;
     u32 taken = 0;
     if (team.leads()) {
         const bool is_running = halted(state) == Status::Ok;
         taken = load_relaxed(&state.credits[bank]);
         if (count_bits(taken) > count_bits(wanting)) taken &= (1u << nth_bit(taken, count_bits(wanting))) - 1;
-        taken = taken && is_running ? taken & keep_bits_acquire(&state.credits[bank], ~taken) : 0;
+        if (whole && count_bits(taken) < least(count_bits(wanting), state.depth - 1 - 32 * nth_bank)) taken = 0;
+        taken = taken && is_running ? taken & keep_bits(&state.credits[bank], ~taken) : 0;
     }
     team.sync();
     taken = team.from_leader(taken);
@@ -97,12 +99,12 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
 
     u32 cursor;
     for (Patience patience;;) {
-        cursor = team.from_leader(team.leads() ? set_bits_acquire(&queue.submitted, Cursor::locked) : 0);
+        cursor = team.from_leader(team.leads() ? set_bits(&queue.submitted, Cursor::locked) : 0);
         if (!(cursor & Cursor::locked)) break;
         if (!patience.wait(state, team, 64)) return false;
     }
     team.sync();
-    const u32 head = Cursor::index(team.leads() ? load_acquire(&queue.completed) : 0);
+    const u32 head = Cursor::index(team.leads() ? load_before_fence(&queue.completed) : 0);
     // Four lanes write each command, so that whole commands cross the link.
     const u32 quarters = 4 * count_bits(senders);
     GPUSLUICE_NO_UNROLL
@@ -133,22 +135,23 @@ GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, 
     Queue& queue = state.queues[index];
     u32 cursor = 0, due = 0;
     if (team.leads()) {
-        cursor = load_relaxed(&queue.completed);
-        due = wrapped(state, Cursor::index(load_relaxed(&queue.submitted)) + state.depth - Cursor::index(cursor));
-        if (due == 0 || cursor & Cursor::locked || !replace_acquire(&queue.completed, cursor, cursor | Cursor::locked)) due = 0;
+        const u32 tail = Cursor::index(load_relaxed(&queue.submitted));
+        cursor = set_bits(&queue.completed, Cursor::locked);
+        // Only a hint, since the tail may be old.
+        due = wrapped(state, tail + state.depth - Cursor::index(cursor));
     }
-    due = least(team.from_leader(due), team.size());
-    if (due == 0) return nowhere;
-    team.sync();
     cursor = team.from_leader(cursor);
+    if (cursor & Cursor::locked) return nowhere;
+    due = least(team.from_leader(due), team.size());
+    team.sync();
 
     const u32 position = Cursor::index(cursor) + team.rank();
-    Vector entry{};
+    Completion entry{};
     u32 arrived;
     // An empty poll reads one entry, so that polling leaves the link to the data.
-    for (u32 width = 1;; width = due) {
-        if (team.rank() < width) entry = load_vector_acquire_system(&queue.completions[wrapped(state, position)]);
-        const bool is_new = team.rank() < width && phase_of(entry) != (Cursor::upper(cursor) ^ (position >= state.depth));
+    for (u32 width = least(due, 1u);; width = due) {
+        if (team.rank() < width) entry = Completion::at(&queue.completions[wrapped(state, position)]);
+        const bool is_new = team.rank() < width && entry.phase() != (Cursor::upper(cursor) ^ (position >= state.depth));
         const u32 old = team.ballot(!is_new);
         arrived = count_bits(team.mask & (old - 1) & ~old);
         if (arrived == 0 || width == due) break;
@@ -160,19 +163,22 @@ GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, 
         if (arrived != 0) note_progress(state);
     }
     if (team.rank() >= arrived) return nowhere;
-    if (id_of(entry) >= state.depth - 1) {
+    if (entry.id() >= state.depth - 1) {
         halt(state, Status::IoError);
         return nowhere;
     }
-    answer = Answer::of(entry);
-    return first_slot_of(state, index) + id_of(entry);
+    answer = entry.answer();
+    return first_slot_of(state, index) + entry.id();
 }
 
 // Passes completions to the threads that wait for them, and finishes prefetches. Whether there were any.
-GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue) {
+// A lane that happens to take the completion of its `own` slot keeps the answer.
+GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue, u32 own, Answer& own_answer) {
     Answer answer{0};
-    const u32 slot = take_completions(state, team, queue, answer);
+    u32 slot = take_completions(state, team, queue, answer);
     if (!team.any(slot != nowhere)) return false;
+    if (slot == own && own != nowhere) own_answer = answer, slot = nowhere;
+    if (!team.any(slot != nowhere)) return true;
     const u32 way = slot == nowhere ? nowhere : state.slots[slot].way;
     const bool lands = way != nowhere && answer.status() == 0;
     copy_lines<false>(state, team, lands, slot, way);
@@ -189,15 +195,23 @@ GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue) {
     return true;
 }
 
+GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue) {
+    Answer none;
+    return drain(state, team, queue, nowhere, none);
+}
+
 // Runs a command for at least one of the lanes that `want` one, and gives each of those its slot and its answer. A write
 // takes its bytes from `way`. False if the volume has halted.
 GPUSLUICE_DEVICE bool exchange(const State& state, Team team, bool want, u32 opcode, u64 line, u32 way, u32& slot,
                                Answer& answer, u32 grace = 0) {
     Credit credit{};
+    answer = {0};
     bool sent = false;
     for (Patience patience;;) {
         if (!sent) {
-            credit = take_credits(state, team, want ? locate(state, line).member->first_queue : nowhere, patience.polls);
+            // A crowd that took leftovers would break every batch into crumbs. Now and then one does, so that none starves.
+            const bool whole = patience.polls % 256 != 255;
+            credit = take_credits(state, team, want ? locate(state, line).member->first_queue : nowhere, patience.polls, whole);
             slot = credit.slot;
             sent = team.any(slot != nowhere);
             if (sent) {
@@ -208,9 +222,9 @@ GPUSLUICE_DEVICE bool exchange(const State& state, Team team, bool want, u32 opc
         }
         // Other commands have their own threads to drain them, but a prefetch keeps its credit until someone does.
         const bool drains = sent || team.any(load_relaxed(&state.queues[credit.queue].prefetches) != 0);
-        const bool drained = drains && drain(state, team, credit.queue);
+        const bool drained = drains && drain(state, team, credit.queue, slot, answer);
         if (sent) {
-            if (slot != nowhere) answer.bits = load_acquire(&state.slots[slot].answer);
+            if (slot != nowhere && answer.bits == 0) answer.bits = load_acquire(&state.slots[slot].answer);
             if (!team.any(slot != nowhere && answer.bits == 0)) return true;
         }
         if (!drained && !patience.wait(state, team, sent ? 32 : 512, grace)) return false;

@@ -192,7 +192,7 @@ GPUSLUICE_DEVICE void prefetch(const State& state, Team team, u64 address, u64 l
         const u64 line = len != 0 ? address >> state.line_shift : no_line;
         bool wants = team.first_with(line) == lanes::self() && len != 0 && find(state, line) == nowhere;
         for (u32 tries = 0; tries < 4 && team.any(wants); ++tries) {
-            Credit credit = take_credits(state, team, wants ? locate(state, line).member->first_queue : nowhere, attempt);
+            Credit credit = take_credits(state, team, wants ? locate(state, line).member->first_queue : nowhere, attempt, false);
             Hold hold{};
             if (credit.slot != nowhere) {
                 wants = false;

@@ -39,14 +39,23 @@ GPUSLUICE_DEVICE Vector quarter_of(const State& state, const Order& order, u32 f
 struct Answer {
     u32 bits;
 
-    // A drive leaves the first word zero. The file server names there where the bytes came from.
-    GPUSLUICE_DEVICE static Answer of(const Vector& entry) { return {entry.word[3] >> 17 | (entry.word[0] & 3) << 16 | 1u << 31}; }
     GPUSLUICE_DEVICE u32 status() const { return bits & 0x7fff; }
     GPUSLUICE_DEVICE u32 source() const { return bits >> 16 & 3; }
 };
 
-GPUSLUICE_DEVICE u32 id_of(const Vector& entry) { return entry.word[3] & 0xffff; }
-GPUSLUICE_DEVICE u32 phase_of(const Vector& entry) { return entry.word[3] >> 16 & 1; }
+// The second half of a completion, which is all that is read.
+struct Completion {
+    u32 head_and_queue, id_and_status;
+
+    GPUSLUICE_DEVICE static Completion at(const Vector* entry) {
+        const u64 bits = load_acquire_system(reinterpret_cast<const u64*>(entry) + 1);
+        return {u32(bits), u32(bits >> 32)};
+    }
+    GPUSLUICE_DEVICE u32 id() const { return id_and_status & 0xffff; }
+    GPUSLUICE_DEVICE u32 phase() const { return id_and_status >> 16 & 1; }
+    // No queue is deep enough to set the head's top two bits. Our server names there where the bytes came from.
+    GPUSLUICE_DEVICE Answer answer() const { return {id_and_status >> 17 | (head_and_queue >> 14 & 3) << 16 | 1u << 31}; }
+};
 
 }  // namespace detail
 }  // namespace gpusluice

@@ -44,12 +44,10 @@ fn banks_for(depth: usize) -> usize {
 
 fn layout_for(device: Device, options: &VolumeOptions) -> Result<Layout> {
     let line = options.line as usize;
-    let (queues, banks) = match device {
-        Device::Cpu => (device.processors().min(64) as usize, 1),
-        // A queue takes one warp's commands at a time, so many queues keep many warps moving.
-        Device::Cuda(_) => (128, (USUAL_STAGING / (128 * BANK * line)).clamp(1, 4)),
-    };
-    let depth = options.queue_depth.unwrap_or(banks * BANK + 1);
+    // A queue takes one warp's commands at a time, so many shallow queues keep many warps moving. Deeper ones were
+    // slower, because their staging no longer fits in the serving cores' caches.
+    let queues = if device == Device::Cpu { device.processors().min(64) as usize } else { 128 };
+    let depth = options.queue_depth.unwrap_or(BANK + 1);
     let slots_each = banks_for(depth) * BANK;
     let queues = options.queues.unwrap_or((USUAL_STAGING / (slots_each * line)).clamp(1, queues));
     if queues * slots_each * line > MOST_STAGING {

@@ -1,12 +1,13 @@
 //! The controller's side of one queue pair.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use gpusluice_pagecache::prefetch;
 use parking_lot::Mutex;
 
 use crate::backend::Ticket;
-use crate::{Command, Counts, Layout, Opcode, Reply, Status};
+use crate::{Command, Completion, Counts, Layout, Opcode, Reply, Status};
 
 /// Commands that are taken at once. More would keep the first of them waiting for the last.
 const BATCH: u32 = 32;
@@ -77,6 +78,11 @@ impl Ring {
         let mut head = self.submission_head.load(Relaxed);
         let room = (self.depth - 1).saturating_sub(self.distance(seen, state.completion_tail) + state.in_flight);
         let taken = self.distance(head, tail).min(room).min(BATCH);
+        // The client's writes have left these in no cache of ours.
+        let first_lap = taken.min(self.depth - head);
+        for entry in (head..head + first_lap).chain(0..taken - first_lap) {
+            prefetch((self.commands + 64 * entry as usize) as *const u8, 64);
+        }
         for _ in 0..taken {
             // SAFETY: an entry of the ring, and any bytes are a `Command`.
             let words = unsafe { (self.commands as *const [u64; 8]).add(head as usize).read_volatile() };
@@ -99,12 +105,13 @@ impl Ring {
             state.count(reply);
             let (source, status) =
                 reply.outcome.map_or_else(|status| (0, status), |moved| (moved.source as u32, Status::SUCCESS));
-            let entry = self.completions + 16 * state.completion_tail as usize;
-            self.word(entry).store(source, Relaxed);
-            self.word(entry + 8).store(consumed, Relaxed);
+            let first = consumed | source << Completion::SOURCE_SHIFT;
             let last = u32::from(reply.ticket.id) | u32::from(!state.lap_is_odd) << 16 | u32::from(status.0) << 17;
-            // The phase tells the client that the payload and the rest of the entry are there.
-            self.word(entry + 12).store(last, Release);
+            // SAFETY: the aligned second half of an entry of the ring. The first half is always zero.
+            let entry =
+                unsafe { AtomicU64::from_ptr((self.completions + 16 * state.completion_tail as usize + 8) as _) };
+            // The phase tells the client that the payload is there.
+            entry.store(u64::from(first) | u64::from(last) << 32, Release);
             state.completion_tail = self.after(state.completion_tail);
             state.lap_is_odd ^= state.completion_tail == 0;
             state.in_flight -= 1;

@@ -13,8 +13,8 @@ use crate::{Channel, Reply, Request};
 /// Long enough to catch the next read of a dependent chain without a system call.
 const SPIN: Duration = Duration::from_micros(20);
 const YIELD: Duration = Duration::from_micros(250);
-/// An idle server must answer within 2 ms, and each waking costs about 10 µs.
-const LONGEST_SLEEP: Duration = Duration::from_micros(1400);
+/// An idle server must answer within 2 ms. It sleeps for nearly all of that, because a waking costs 30 µs in a VM.
+const LONGEST_SLEEP: Duration = Duration::from_micros(1780);
 /// How long a doorbell may go unheard while storage is being waited for.
 const STORAGE_WAIT: Duration = Duration::from_micros(100);
 
@@ -22,6 +22,8 @@ const STORAGE_WAIT: Duration = Duration::from_micros(100);
 const SHORT_LOOK: Duration = Duration::from_micros(250);
 const LONG_LOOK: Duration = Duration::from_millis(20);
 const LOOK_BEFORE_LEAVING: Duration = Duration::from_millis(4);
+/// Reading the thread's clock is a system call, which an idle server can seldom afford.
+const REPORT_WHEN_IDLE: Duration = Duration::from_millis(100);
 
 pub(super) fn spawn(shared: &Arc<Shared>, place: usize) -> io::Result<()> {
     let shared = shared.clone();
@@ -49,6 +51,7 @@ struct Worker<'a> {
     in_flight: usize,
     look: Look,
     cpu_nanoseconds: u64,
+    reported: Instant,
 }
 
 /// The load since some moment at which `active` threads were serving.
@@ -70,7 +73,17 @@ impl<'a> Worker<'a> {
     fn new(shared: &'a Arc<Shared>, place: usize) -> Self {
         let channel = shared.backend.clone().channel();
         let (requests, replies) = (Vec::new(), Vec::new());
-        Self { shared, place, channel, requests, replies, in_flight: 0, look: Look::new(0), cpu_nanoseconds: 0 }
+        Self {
+            shared,
+            place,
+            channel,
+            requests,
+            replies,
+            in_flight: 0,
+            look: Look::new(0),
+            cpu_nanoseconds: 0,
+            reported: Instant::now(),
+        }
     }
 
     fn run(mut self) {
@@ -166,12 +179,15 @@ impl<'a> Worker<'a> {
             };
             // Those that are running can do the work, if more slowly.
             let _ = self.shared.crew.resize(active, wanted, |place| spawn(self.shared, place));
-            self.report_cpu_time();
+            if look.commands != 0 || look.saw_storage || now - self.reported >= REPORT_WHEN_IDLE {
+                self.report_cpu_time();
+            }
         }
         self.look = Look::new(active);
     }
 
     fn report_cpu_time(&mut self) {
+        self.reported = Instant::now();
         let time = clock_gettime(ClockId::ThreadCPUTime);
         let total = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
         self.shared.crew.add_cpu_time(total - std::mem::replace(&mut self.cpu_nanoseconds, total));
