@@ -132,13 +132,24 @@ fn collapse(raw: &str, clean: &mut String) {
     }
 }
 
-/// Strips the marks of quotes and lists, and the time stamps of CI logs.
+/// Whether `word` says which task or container printed `rest`, as srun, torchrun, kubectl and Compose do.
+fn is_label(word: &str, rest: &str) -> bool {
+    let unnumbered = |text: &'_ str| text.trim_end_matches(|c: char| c.is_ascii_digit()).len();
+    let numbered = |text: &str, stem: &str| text.len() > stem.len() && text[..unnumbered(text)] == *stem;
+    word.strip_suffix(':').is_some_and(|task| numbered(task, ""))
+        || word.strip_suffix("]:").is_some_and(|task| numbered(task, "[rank") || numbered(task, "[default"))
+        || (word.starts_with("[pod/") && word.ends_with(']'))
+        || (rest.starts_with('|') && word[..unnumbered(word)].ends_with(['-', '_']))
+}
+
+/// Strips the marks of quotes and lists, the time stamps of CI logs, and launchers' labels.
 fn undecorated(mut line: &str) -> &str {
     loop {
         line = line.trim_start_matches([' ', '>', '|', '#', '\u{2022}']);
-        let Some((word, rest)) = line.split_once(' ') else { break };
+        let (word, rest) = line.split_once(' ').unwrap_or((line, ""));
         let stamped = word.ends_with('Z') && word.get(10..11) == Some("T") && word.starts_with("20");
-        if !(stamped || matches!(word, "-" | "*" | "+")) {
+        let marked = !rest.is_empty() && (stamped || matches!(word, "-" | "*" | "+"));
+        if !(marked || is_label(word, rest)) {
             break;
         }
         line = rest;

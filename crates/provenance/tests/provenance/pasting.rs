@@ -41,6 +41,10 @@ fn every_way_of_pasting_reads_alike() {
             prefixed(&text, |_| "> > ".into()),
             prefixed(&text, |_| "\x1b[0;32m".into()),
             prefixed(&text, |_| "2026-02-03T09:15:01.1234567Z ".into()),
+            prefixed(&text, |_| " 0: ".into()),
+            prefixed(&text, |_| "[rank3]: ".into()),
+            prefixed(&text, |_| "[pod/train-0/main] ".into()),
+            prefixed(&text, |_| "train-1  | ".into()),
             prefixed(&text, |number| format!("{number:6}\t")),
         ];
         for bytes in
