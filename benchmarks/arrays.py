@@ -79,7 +79,19 @@ class Gpu(Host):
         return bool(self.torch.equal(left, right))
 
     def select(self, rows: Any, ids: Any, out: Any) -> None:
-        self.torch.index_select(rows.view(self.torch.float32), 0, ids, out=out.view(self.torch.float32))
+        """A warp a row of 512 B, which is well ahead of torch's own kernel."""
+        self._gather_kernel((-(-len(ids) // 8),), (256,), (rows.data_ptr(), ids.data_ptr(), out.data_ptr(), len(ids)))
+
+    @cached_property
+    def _gather_kernel(self) -> Any:
+        import cupy
+
+        source = """extern "C" __global__
+        void gather(const uint4* rows, const long long* ids, uint4* out, long long count) {
+            const long long thread = blockIdx.x * 256ll + threadIdx.x;
+            if (thread / 32 < count) out[thread] = rows[ids[thread / 32] * 32 + thread % 32];
+        }"""
+        return cupy.RawKernel(source, "gather")
 
     def settle(self) -> None:
         self.torch.cuda.synchronize()

@@ -93,7 +93,7 @@ def uniform(rig: Rig) -> Result:
             result = Result(in_turn(rig.rounds, contenders), count, "M/s", notes={"opening the table, s": opening})
     result.speed(peer, floor=3)
     result.thrift(peer, floor=10)
-    result.speed("link", aim=0.97)
+    result.speed("link", aim=0.97, us=NO_CACHE)
     return result
 
 
@@ -103,6 +103,7 @@ def cached(rig: Rig) -> Result:
         in_memory = rig.arrays.empty(len(table) * ROW_BYTES)
         file.read_into(in_memory, DATA_START)
         table.prefetch(range(len(table)))
+        table.check()
         batches = uniform_batches(rig, len(table), count, rig.rounds)
         table.gather(batches[0], out=out)
         select = partial(rig.arrays.select, in_memory.reshape(-1, ROW_BYTES), out=expected)
@@ -112,7 +113,8 @@ def cached(rig: Rig) -> Result:
             US: gathering(rig, table, batches, out, expected),
         }
         result = Result(in_turn(rig.rounds, contenders), count, "M/s")
-        result.notes["hit rate"] = table.receipt().to_dict()["cache"]["hit_rate"]
+        if set(table.receipt().routes) != {"gpu-cache"}:
+            raise RuntimeError("some rows were not in the cache")
     result.speed("a plain gather", floor=0.4, aim=0.85)
     return result
 
@@ -143,7 +145,7 @@ def skewed(rig: Rig) -> Result:
             peer: lambda number: rig.time(lambda: select(batches[number], expected)),
             US: gathering(rig, table, batches, out, expected),
             NO_CACHE: gathering(rig, plain, batches, out, expected),
-            # The faster of G1's two figures.
+            # G1 again, so that the ratio is of one run.
             UNIFORM: lambda number: rig.time(lambda: plain.gather(even[number], out=out)),
         }
         result = Result(in_turn(rig.rounds, contenders), count, "M/s")

@@ -18,7 +18,7 @@ impl Backoff {
         if waited < SPIN {
             std::hint::spin_loop();
         } else {
-            std::thread::sleep((waited / 8).min(LONGEST_SLEEP));
+            std::thread::sleep((waited / 64).min(LONGEST_SLEEP));
         }
         waited
     }

@@ -29,13 +29,16 @@ struct Batch {
     Progress* progress;
     u32* seen;     // a hash table with an entry for each distinct id: a position, plus one
     u32* buckets;  // of neighbouring ids
-    u32* entries;  // for each position its entry in `seen`, or `nowhere` if it is done
+    u32* entries;  // for each position its entry in `seen`, or one of the two marks below
     u32* order;    // the positions in `seen`, by address; null for a batch that is taken as it comes
     u32 seen_bits, bucket_count, bucket_shift;
     u32 id_bytes, has_padding;
     u32 purpose;
+    u32 ordered_blocks, busy_lanes;  // see `move_by_lines`
 };
-static_assert(sizeof(Batch) == 128, "src/table/batch.rs");
+static_assert(sizeof(Batch) == 136, "src/table/batch.rs");
+
+constexpr u32 not_a_row = nowhere, in_cache = nowhere - 1;
 
 enum Purpose : u32 { Gather, Scatter, Prefetch };
 
@@ -53,15 +56,25 @@ GPUSLUICE_DEVICE bool is_row(const Batch& batch, i64 id) { return u64(id) < batc
 GPUSLUICE_DEVICE u64 wanted(const Batch& batch) { return batch.order ? batch.progress->unique : batch.count; }
 GPUSLUICE_DEVICE u64 position_of(const Batch& batch, u64 item) { return batch.order ? batch.order[item] : item; }
 
-// Gives the wanted rows to lanes, a line of a long row to each, and has whole warps call `move(address, buffer, len)`.
+// Gives rows to lanes, a line of a long row to each, and has whole warps call `move(address, buffer, len)`.
+//
+// The first `ordered_blocks` take the wanted rows, `busy_lanes` to a warp at a time: the fewer, the narrower the span of
+// addresses in flight. They leave most of the GPU idle, so any further blocks meanwhile take the rows that are cached.
 template <class Move>
 GPUSLUICE_DEVICE void move_by_lines(const Batch& batch, Place place, Move move) {
     const u32 shift = batch.volume.state->line_shift;
     const u64 whole_lines = batch.row_bytes >> shift;
     const u64 parts = whole_lines == 0 ? 1 : whole_lines + (whole_lines << shift == batch.row_bytes ? 0 : 2);
-    const u64 items = wanted(batch) * parts;
-    for (u64 item = place.grid_thread(); item - lane() < items; item += place.grid_threads()) {
-        const u64 position = item < items ? position_of(batch, parts == 1 ? item : item / parts) : 0;
+    const bool takes_cached = place.block >= batch.ordered_blocks;
+    if (takes_cached) place.block -= batch.ordered_blocks;
+    place.blocks = takes_cached ? place.blocks - batch.ordered_blocks : batch.ordered_blocks;
+    const u32 busy = takes_cached ? warp_lanes : least(batch.busy_lanes, warp_lanes);
+    const u64 items = (takes_cached ? batch.count : wanted(batch)) * parts;
+
+    for (u64 first = place.grid_thread() / warp_lanes * busy; first < items; first += place.grid_threads() / warp_lanes * busy) {
+        const u64 item = least(first + lane(), items - 1), number = parts == 1 ? item : item / parts;
+        const u64 position = takes_cached ? number : position_of(batch, number);
+        const bool is_mine = lane() < busy && first + lane() < items && (!takes_cached || batch.entries[position] == in_cache);
         const i64 id = id_at(batch, position);
         const u64 row = u64(id) * batch.row_bytes;
         u64 start = row, end = row + batch.row_bytes;
@@ -69,7 +82,7 @@ GPUSLUICE_DEVICE void move_by_lines(const Batch& batch, Place place, Move move) 
             const u64 line = (row >> shift) + item % parts;
             start = least(line << shift > row ? line << shift : row, end), end = least((line + 1) << shift, end);
         }
-        move(start, batch.buffer + position * batch.row_bytes + (start - row), item < items && is_row(batch, id) ? end - start : 0);
+        move(start, batch.buffer + position * batch.row_bytes + (start - row), is_mine && is_row(batch, id) ? end - start : 0);
     }
 }
 

@@ -91,14 +91,21 @@ GPUSLUICE_KERNEL(gpusluice_fetch_plainly, Batch, fetch_plainly)
 GPUSLUICE_DEVICE void finish(const Batch& batch, Place place) {
     if (batch.progress->is_refused || !(batch.progress->has_repeats || batch.has_padding)) return;
     const auto original_of = [&](u64 position) -> u64 {
-        const u32 entry = batch.order ? batch.entries[position] : nowhere;
-        return entry == nowhere ? position : batch.seen[entry] - 1;
+        const u32 entry = batch.order ? batch.entries[position] : not_a_row;
+        return entry >= in_cache ? position : batch.seen[entry] - 1;
     };
-    copy_rows(batch, place, batch.buffer, batch.count, [&](u64 position) {
+    // Few positions have anything to do, so short rows are looked for by every lane at once.
+    const bool is_short = batch.row_bytes <= 4096;
+    for (u64 position = place.grid_thread(); is_short && position - lane() < batch.count; position += place.grid_threads()) {
+        const u64 original = position < batch.count ? original_of(position) : position;
+        copy_each<4>(Team::warp(), batch.buffer + position * batch.row_bytes, batch.buffer + original * batch.row_bytes,
+                     original == position ? 0 : u32(batch.row_bytes));
+    }
+    copy_rows(batch, place, batch.buffer, is_short && !batch.has_padding ? 0 : batch.count, [&](u64 position) {
         u8* to = batch.buffer + position * batch.row_bytes;
-        const u64 original = original_of(position);
+        const u64 original = is_short ? position : original_of(position);
         if (original != position) return RowMove{to, batch.buffer + original * batch.row_bytes};
-        return RowMove{batch.has_padding && is_padding(batch, id_at(batch, position)) ? to : nullptr, nullptr};
+        return RowMove{is_padding(batch, id_at(batch, position)) ? to : nullptr, nullptr};
     });
     const bool is_plain = batch.volume.state->sets == 0 && mapped_address(batch.volume);
     const auto is_repeat = [&](u64 position) { return original_of(position) != position; };

@@ -46,21 +46,19 @@ GPUSLUICE_DEVICE u32 enter(const Batch& batch, i64 id, u32 position) {
     }
 }
 
-// Wider rows would keep a lane here for long, and are as well served in order.
-constexpr u64 widest_peeked_row = 4096;
-
-// A gather's hits are served here, and go no further.
+// A gather's cached rows need no order. Their first line is only a hint: a wrong one costs time, and no more.
 GPUSLUICE_DEVICE void sift(const Batch& batch, Place place) {
     if (batch.progress->is_refused) return;
-    const bool peeks = batch.purpose == Gather && batch.volume.state->sets != 0 && batch.row_bytes <= widest_peeked_row;
-    for (u64 position = place.grid_thread(); position - lane() < batch.count; position += place.grid_threads()) {
-        const i64 id = position < batch.count ? id_at(batch, position) : -1;
-        bool is_done = !is_row(batch, id);
-        if (peeks) {
-            u8* to = batch.buffer + position * batch.row_bytes;
-            is_done |= warp_peek_each(batch.volume, u64(id) * batch.row_bytes, to, is_done ? 0 : batch.row_bytes);
+    const State& state = *batch.volume.state;
+    const bool looks = batch.purpose == Gather && state.sets != 0;
+    for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
+        const i64 id = id_at(batch, position);
+        u32 entry = not_a_row;
+        if (is_row(batch, id)) {
+            const bool is_cached = looks && find(state, u64(id) * batch.row_bytes >> state.line_shift) != nowhere;
+            entry = is_cached ? in_cache : enter(batch, id, u32(position));
         }
-        if (position < batch.count) batch.entries[position] = is_done ? nowhere : enter(batch, id, u32(position));
+        batch.entries[position] = entry;
     }
 }
 GPUSLUICE_KERNEL(gpusluice_sift, Batch, sift)
@@ -97,7 +95,7 @@ GPUSLUICE_DEVICE void place_in_order(const Batch& batch, Place place) {
     if (batch.progress->unique == 0) return;
     for (u64 position = place.grid_thread(); position < batch.count; position += place.grid_threads()) {
         const u32 entry = batch.entries[position];
-        if (entry == nowhere || batch.seen[entry] != position + 1) continue;
+        if (entry >= in_cache || batch.seen[entry] != position + 1) continue;
         batch.order[add_relaxed(bucket_of(batch, id_at(batch, position)), 1u)] = u32(position);
     }
 }

@@ -34,10 +34,6 @@ const PROGRESS_AT: u64 = 60;
 const PER_PART_AT: u64 = 64;
 const SEEN_AT: u64 = 128;
 
-fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}
-
 /// The first id that was out of range.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,8 +92,10 @@ struct Parameters {
     id_bytes: u32,
     has_padding: u32,
     purpose: u32,
+    ordered_blocks: u32,
+    busy_lanes: u32,
 }
-const _: () = assert!(size_of::<Parameters>() == 128);
+const _: () = assert!(size_of::<Parameters>() == 136);
 
 /// Loads the kernels that must not wait for others at their first launch.
 pub(super) fn preload(device: Device, is_writable: bool) -> Result<()> {
@@ -149,6 +147,8 @@ impl<'a> Batch<'a> {
             id_bytes: ids.kind.bytes() as u32,
             has_padding: ids.padding.is_some().into(),
             purpose: purpose as u32,
+            // A mapping is bound by address translation, and the queues by the commands in flight.
+            busy_lanes: if volume.is_mapped() { 4 } else { 32 },
             ..Parameters::default()
         };
         Self { stream, volume, purpose, scratch, whole }
@@ -215,11 +215,17 @@ impl<'a> Batch<'a> {
                 let per_part = self.scratch + PER_PART_AT;
                 // SAFETY: inside the scratch.
                 unsafe { self.stream.fill(per_part, 0, (part.entries - per_part) as usize) }?;
-                launch(&SIFT, self.grid(count, knob("SL_SIFT", 16)), part)?;
+                launch(&SIFT, self.grid(count, 8), part)?;
                 launch(&SCAN, Grid { blocks: 1, threads: 256 }, part)?;
                 launch(&PLACE, self.grid(count, 8), part)?;
             }
-            let by_line = self.grid(count * row_bytes.div_ceil(self.volume.line()), knob("SL_GRID", 2));
+            let lines = count * row_bytes.div_ceil(self.volume.line());
+            let mut by_line =
+                self.grid(lines * u64::from(32 / part.busy_lanes), if self.volume.is_mapped() { 1 } else { 2 });
+            part.ordered_blocks = by_line.blocks;
+            if is_ordered && self.purpose == Purpose::Gather && self.volume.cache_bytes() > 0 {
+                by_line.blocks += self.grid(lines, 64).blocks;
+            }
             let by_row = self.grid(count * row_bytes.div_ceil(16), 8);
             match self.purpose {
                 Purpose::Gather if self.volume.is_mapped() && self.volume.cache_bytes() == 0 => {

@@ -13,6 +13,7 @@ use super::batch::{self, BadId, Batch, Purpose, scratch_bytes};
 use super::scratch::Scratches;
 use super::waiting::{Call, wait_for_earlier_work};
 use crate::account::{Stopwatch, latency_of};
+use crate::volume::Mark;
 use crate::{Buffer, Error, ErrorKind, Ids, Layout, LayoutHint, Mode, Receipt, Result, TableOptions, Volume};
 
 /// The rows of a .npy or raw file of any size, gathered and scattered by a device through a cache in its memory.
@@ -28,10 +29,20 @@ pub struct Table {
     layout: Layout,
     hint: LayoutHint,
     is_writable: bool,
-    /// The time and CPU time of calls that waited. Those take turns here, so that each receipt is one call's.
-    spent: Mutex<(f64, f64)>,
+    /// Calls that wait take turns here, so that each receipt is one call's.
+    turn: Mutex<Turn>,
     /// Whether some call has not waited, and so has not been timed.
     has_queued: AtomicBool,
+}
+
+#[derive(Debug)]
+struct Turn {
+    stream: Stream,
+    /// The counters after the last turn.
+    mark: Option<Mark>,
+    /// The sums of all turns, the queue server's CPU time apart.
+    seconds: f64,
+    cpu_seconds: f64,
 }
 
 #[derive(Debug)]
@@ -56,16 +67,9 @@ impl Table {
         batch::preload(device, is_writable)?;
         let open = Open { scratches: Scratches::default(), bad_id: Memory::new(device, size_of::<BadId>())?, file };
         open.forget_bad_id()?;
+        let turn = Mutex::new(Turn { stream: Stream::new(device)?, mark: None, seconds: 0.0, cpu_seconds: 0.0 });
         let (open, hint) = (RwLock::new(Some(Deferred::new(open))), options.layout.clone());
-        Ok(Self {
-            volume,
-            open,
-            layout,
-            hint,
-            is_writable,
-            spent: Mutex::default(),
-            has_queued: AtomicBool::new(false),
-        })
+        Ok(Self { volume, open, layout, hint, is_writable, turn, has_queued: AtomicBool::new(false) })
     }
 
     /// Its type and shape.
@@ -148,7 +152,8 @@ impl Table {
     /// Waits for the device, and accounts for everything so far. The time is that of its calls, unless some did not
     /// wait: then it runs from the opening. It also works after `close`.
     pub fn receipt(&self) -> Result<Receipt> {
-        let (mut receipt, (seconds, cpu_seconds)) = (self.volume.receipt()?, *self.spent.lock());
+        let mut receipt = self.volume.receipt().map_err(|error| error.on(self.path()))?;
+        let Turn { seconds, cpu_seconds, .. } = *self.turn.lock();
         receipt.operation = if self.is_writable { Operation::Mixed } else { Operation::Gather };
         receipt.cpu_seconds = receipt.cpu_seconds.map(|server| server + cpu_seconds);
         if !self.has_queued.load(Relaxed) {
@@ -203,16 +208,21 @@ impl Table {
         self.shared(|open| {
             let count = self.admit(purpose, ids, rows)?;
             wait_for_earlier_work([rows, &ids.buffer])?;
-            let mut spent = self.spent.lock();
-            let (watch, mark, stream) = (Stopwatch::start(), self.volume.mark()?, Stream::new(self.device())?);
-            self.call(open, &stream, ids).transfer(purpose, count, rows)?;
+            let mut turn = self.turn.lock();
+            let (watch, kernels_before) = (Stopwatch::start(), turn.stream.cpu_time());
+            // Reading the counters is a good part of a small call.
+            let is_undisturbed = !self.is_writable && !self.has_queued.load(Relaxed);
+            let before = turn.mark.take().filter(|_| is_undisturbed).map_or_else(|| self.volume.mark(), Ok)?;
+            self.call(open, &turn.stream, ids).transfer(purpose, count, rows)?;
             self.volume.check_now()?;
 
-            let mut receipt = self.volume.receipt_since(&mark)?;
+            let after = *turn.mark.insert(self.volume.mark()?);
+            let mut receipt = self.volume.receipt_between(&before, &after)?;
             let server = receipt.cpu_seconds.unwrap_or(0.0);
-            watch.stop(stream.cpu_time(), &mut receipt);
-            *spent = (spent.0 + receipt.seconds, spent.1 + receipt.cpu_seconds.unwrap_or(0.0));
-            drop(spent);
+            watch.stop(turn.stream.cpu_time() - kernels_before, &mut receipt);
+            turn.seconds += receipt.seconds;
+            turn.cpu_seconds += receipt.cpu_seconds.unwrap_or(0.0);
+            drop(turn);
             receipt.cpu_seconds = receipt.cpu_seconds.map(|own| own + server);
             receipt.operation = if purpose == Purpose::Gather { Operation::Gather } else { Operation::Write };
             receipt.decomposition.requests = count;

@@ -169,6 +169,11 @@ impl Volume {
         self.with(|session| session.receipt_since(mark))
     }
 
+    /// Accounts for what was done between two marks. It makes no CUDA call.
+    pub(crate) fn receipt_between(&self, earlier: &Mark, later: &Mark) -> Result<Receipt> {
+        self.with(|session| Ok(session.receipt_between(earlier, later)))
+    }
+
     /// The commands that the queue server has taken. After a flush, a receipt's count of commands sent is the same.
     pub fn commands_served(&self) -> Result<u64> {
         self.with(|session| Ok(session.served_commands()))

@@ -247,15 +247,19 @@ impl Session {
     }
 
     pub(super) fn receipt_since(&self, earlier: &Mark) -> Result<Receipt> {
+        Ok(self.receipt_between(earlier, &self.mark()?))
+    }
+
+    pub(super) fn receipt_between(&self, earlier: &Mark, later: &Mark) -> Receipt {
         let mut provenance = self.provenance.clone();
         if let Some(ruled_out) = &self.choice.ruled_out {
             Arc::make_mut(&mut provenance).ruled_out.push(ruled_out.clone());
         }
         let mut receipt = Receipt::new(Operation::Volume, self.options.route, provenance);
-        self.mark()?.account(earlier, self.options.line, &mut receipt);
+        later.account(earlier, self.options.line, &mut receipt);
         let fallbacks = self.choice.fallbacks.iter().cloned().chain(self.backing.fallbacks(self.options.route));
         fallbacks.for_each(|fallback| receipt.add_fallback(fallback));
-        Ok(receipt)
+        receipt
     }
 
     /// Flushes, and leaves the handle closed. Returns the first error, and the last receipt.
