@@ -45,6 +45,26 @@ want_chromium() {
     echo "There is no Chromium, so the report will not be tested in a browser." >&2
 }
 
+# need_python, with torch and the libraries that the tests compare with. Where torch cannot be had, its tests skip.
+need_torch() {
+    local base=$root/.cache/torch
+    if "$root/.venv/bin/python" -c 'import torch' 2>/dev/null; then
+        need_python
+    elif nvidia-smi -L >/dev/null 2>&1; then
+        need_python
+        python -m pip install --quiet torch
+    # PyPI's torch brings gigabytes of CUDA. conda-forge has one without.
+    elif command -v micromamba >/dev/null && { "$base/bin/python" -c 'import torch' 2>/dev/null ||
+        micromamba create --yes --quiet --prefix "$base" --channel conda-forge python=3.11 pytorch-cpu=2.13; }; then
+        "$base/bin/python" -m venv --clear --system-site-packages "$root/.venv"
+        need_python
+    else
+        echo "Tests that need torch will skip: install micromamba, or torch into $root/.venv, to run them." >&2
+        need_python
+    fi
+    python -m pip install --quiet --requirement "$root/scripts/requirements-models.txt"
+}
+
 # Builds the module and the command in the given cargo profile, and installs them into .venv.
 install_package() {
     # setuptools would pack files that have since been deleted.

@@ -32,7 +32,7 @@ class Framework:
         if self.on_gpu:
             require_gpu()
         module = name.split("-")[0]
-        self.module = pytest.importorskip(module, reason=f"needs {module}, which is too large to install for the tests")
+        self.module = pytest.importorskip(module, reason=f"needs {module}")
 
     def put(self, array):
         """A copy of a numpy array."""

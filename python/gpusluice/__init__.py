@@ -6,14 +6,15 @@ Importing this makes no CUDA call, starts no thread and imports no array framewo
 import atexit
 import os
 
-from gpusluice import _native
+from gpusluice import _native, checkpoint
 from gpusluice._native import File, Job, Receipt, open, pinned_bytes
 from gpusluice._table import Table
 
-__all__ = ["File", "Job", "Receipt", "Table", "include_dir", "library_dir", "open", "pinned_bytes"]
+__all__ = ["File", "Job", "Receipt", "Table", "checkpoint", "include_dir", "library_dir", "open", "pinned_bytes"]
 __version__: str = _native.VERSION
 
 atexit.register(_native.finish_jobs)
+atexit.register(_native.finish_saves)
 
 
 def include_dir() -> str:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 
-def _is(array: object, module: str, name: str) -> bool:
+def is_instance(array: object, module: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
 
@@ -26,7 +26,7 @@ def dtype_name(dtype: Any) -> str:
     """numpy's name for a dtype of any framework."""
     if isinstance(dtype, str):
         return dtype
-    if _is(dtype, "torch", "dtype"):
+    if is_instance(dtype, "torch", "dtype"):
         return str(dtype).removeprefix("torch.")
     import numpy
 
@@ -43,16 +43,16 @@ def is_foreign(array: object) -> bool:
     """Whether it is an array of a framework whose allocator we do not know, such as JAX."""
     known = (("numpy", "ndarray"), ("numpy", "generic"), ("torch", "Tensor"), ("cupy", "ndarray"))
     protocols = ("__dlpack__", "__cuda_array_interface__")
-    return not any(_is(array, *kind) for kind in known) and any(hasattr(array, name) for name in protocols)
+    return not any(is_instance(array, *kind) for kind in known) and any(hasattr(array, name) for name in protocols)
 
 
 def contiguous_ids(ids: Any) -> Any:
     """The ids as contiguous int32 or int64, in their own framework and on their own device."""
-    if _is(ids, "torch", "Tensor"):
+    if is_instance(ids, "torch", "Tensor"):
         kind = dtype_name(ids.dtype)
         _require_integers(kind)
         return (ids if kind == "int32" else ids.long()).contiguous()
-    if _is(ids, "cupy", "ndarray"):
+    if is_instance(ids, "cupy", "ndarray"):
         with ids.device:
             return _contiguous_ndarray(ids)
     import numpy
@@ -83,12 +83,12 @@ def _require_integers(dtype: str) -> None:
 
 def contiguous_rows(rows: Any, dtype: str) -> Any:
     """Rows that are only read, so that a copy will do. Lists become arrays of `dtype`."""
-    if _is(rows, "torch", "Tensor"):
+    if is_instance(rows, "torch", "Tensor"):
         return rows.detach().contiguous()
-    if _is(rows, "cupy", "ndarray"):
+    if is_instance(rows, "cupy", "ndarray"):
         with rows.device:
             return rows.astype(rows.dtype, order="C", copy=False)
-    if _is(rows, "numpy", "ndarray") or isinstance(rows, list | tuple | int | float):
+    if is_instance(rows, "numpy", "ndarray") or isinstance(rows, list | tuple | int | float):
         import numpy
 
         return numpy.ascontiguousarray(rows, getattr(rows, "dtype", None) or numpy_dtype(dtype))
@@ -97,12 +97,12 @@ def contiguous_rows(rows: Any, dtype: str) -> Any:
 
 def empty_beside(ids: Any, shape: tuple[int, ...], dtype: str) -> Any:
     """An array in the framework and on the device of what `contiguous_ids` returned."""
-    if _is(ids, "torch", "Tensor"):
+    if is_instance(ids, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if not hasattr(torch, dtype):
             raise TypeError(f"torch has no dtype {dtype}; use numpy ids, or pass out=")
         return torch.empty(shape, dtype=getattr(torch, dtype), device=ids.device)
-    if _is(ids, "cupy", "ndarray"):
+    if is_instance(ids, "cupy", "ndarray"):
         with ids.device:
             return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
     return sys.modules["numpy"].empty(shape, numpy_dtype(dtype))

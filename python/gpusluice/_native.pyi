@@ -2,7 +2,23 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias, final
 
-__all__ = ["VERSION", "File", "Job", "Receipt", "Table", "finish_jobs", "open", "pinned_bytes"]
+__all__ = [
+    "VERSION",
+    "Checkpoint",
+    "File",
+    "Job",
+    "Receipt",
+    "Saving",
+    "Settings",
+    "Table",
+    "finish_jobs",
+    "finish_saves",
+    "merge_receipts",
+    "open",
+    "pinned_bytes",
+    "save_bytes",
+    "save_checkpoint",
+]
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _Size: TypeAlias = int | str
@@ -27,6 +43,35 @@ def open(
 ) -> File: ...
 def pinned_bytes() -> int: ...
 def finish_jobs() -> None: ...
+def merge_receipts(receipts: Sequence[Receipt]) -> Receipt: ...
+def finish_saves() -> None: ...
+def save_bytes(path: _Path, data: bytes) -> None: ...
+def save_checkpoint(
+    tensors: Sequence[tuple[str, str, Sequence[int], _Array]],
+    path: _Path,
+    metadata: dict[str, str] | None,
+    max_shard_size: _Size | None,
+    background: bool,
+    settings: Settings,
+) -> Receipt | Saving: ...
+
+@final
+class Settings:
+    def __new__(cls, route: str, policy: Any, pinned: _Size | None, threads: int | None) -> Self: ...
+
+@final
+class Checkpoint:
+    def __new__(cls, path: _Path, settings: Settings) -> Self: ...
+    def tensors(self) -> list[tuple[str, str, list[int], int]]: ...
+    def metadata(self) -> dict[str, str] | None: ...
+    def load_into(self, targets: Sequence[tuple[str, Sequence[tuple[int, int]], _Array]]) -> Receipt: ...
+    def receipt(self) -> Receipt: ...
+    def close(self) -> None: ...
+
+@final
+class Saving:
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> Receipt: ...
 
 @final
 class Receipt:

@@ -115,6 +115,11 @@ impl<'a> Buffer<'a> {
         if self.writable { Ok(()) } else { Err(Error::invalid("the destination is read-only")) }
     }
 
+    /// The same memory, for as long as this lives.
+    pub(crate) fn lend(&self) -> Buffer<'_> {
+        Buffer { after: self.after.clone(), _owner: None, borrowed: PhantomData, ..*self }
+    }
+
     /// For a worker thread to keep: dropping a stream is a CUDA call.
     pub(crate) fn without_stream(self) -> Self {
         Self { after: None, ..self }

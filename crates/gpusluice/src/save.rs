@@ -135,15 +135,11 @@ impl Save {
             named.retain(|name| name != temporary);
             self.temporary = None;
         }
-        // Some folders cannot be opened or synced at all; only a failure of the drive is worth an error.
-        match File::open(folder_of(target)).and_then(|folder| folder.sync_all()) {
-            Err(error) if error.raw_os_error() == Some(libc::EIO) => Err(error),
-            _ => Ok(()),
-        }
+        sync_folder(folder_of(target))
     }
 
     /// Takes over the owner, group and mode, as far as this user and this file system may.
-    fn inherit(&self, old: &Metadata) {
+    pub(crate) fn inherit(&self, old: &Metadata) {
         let _ =
             fchown(&self.file, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(&self.file, None, Some(old.gid())));
         self.set_mode(old.mode());
@@ -207,7 +203,28 @@ fn follow(path: &Path) -> io::Result<Destination> {
     Err(Errno::LOOP.into())
 }
 
-fn folder_of(path: &Path) -> &Path {
+/// Makes a folder's entries durable. Some cannot be opened or synced at all; only a failure of the drive is an error.
+pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if error.raw_os_error() == Some(libc::EIO) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Creates a folder and those above it, durably.
+pub(crate) fn make_folder(folder: &Path) -> Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|above| !above.exists()).collect();
+    let made = fs::create_dir_all(folder).and_then(|()| missing.iter().try_for_each(|new| sync_folder(folder_of(new))));
+    made.map_err(|error| Error::io("create the folder", error).on(folder))
+}
+
+/// The kernel answers a file that grows past the process's limit with SIGXFSZ.
+pub(crate) fn require_within_limit(len: u64) -> rustix::io::Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if limit.is_some_and(|limit| len > limit) { Err(Errno::FBIG) } else { Ok(()) }
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

@@ -26,19 +26,28 @@ impl Job {
     /// Waits for it, and returns its receipt or raises its error. After a timeout or Ctrl-C the job goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Receipt> {
-        let timeout = timeout
-            .filter(|&timeout| timeout != f64::INFINITY)
-            .map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;
-        let start = Instant::now();
-        loop {
-            let left = timeout.saturating_sub(start.elapsed());
-            if let Some(outcome) = py.detach(|| self.0.wait_for(left.min(SIGNAL_INTERVAL))) {
-                return outcome.map(Receipt).or_raise();
-            }
-            py.check_signals()?;
-            if left <= SIGNAL_INTERVAL {
-                return Err(PyTimeoutError::new_err(format!("the job has not ended after {timeout:?}, and goes on")));
-            }
+        wait(py, timeout, |time| self.0.wait_for(time)).map(Receipt)
+    }
+}
+
+/// Calls `wait_for` with short times until it answers, `timeout` seconds have passed, or a signal is raised.
+pub(crate) fn wait<T: Send>(
+    py: Python<'_>,
+    timeout: Option<f64>,
+    wait_for: impl Fn(Duration) -> Option<gpusluice::Result<T>> + Sync,
+) -> PyResult<T> {
+    let timeout = timeout
+        .filter(|&timeout| timeout != f64::INFINITY)
+        .map_or(Ok(Duration::MAX), |timeout| seconds("timeout", timeout))?;
+    let start = Instant::now();
+    loop {
+        let left = timeout.saturating_sub(start.elapsed());
+        if let Some(outcome) = py.detach(|| wait_for(left.min(SIGNAL_INTERVAL))) {
+            return outcome.or_raise();
+        }
+        py.check_signals()?;
+        if left <= SIGNAL_INTERVAL {
+            return Err(PyTimeoutError::new_err(format!("the job has not ended after {timeout:?}, and goes on")));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! `gpusluice._native`: the library's types for Python. Loading it makes no CUDA call and starts no thread.
 
 mod array;
+mod checkpoint;
 mod error;
 mod file;
 mod job;
@@ -15,11 +16,15 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::checkpoint::{Checkpoint, Saving, finish_saves, save_bytes, save_checkpoint};
+    #[pymodule_export]
     use crate::file::{File, open};
     #[pymodule_export]
     use crate::job::{Job, finish_jobs};
     #[pymodule_export]
-    use crate::receipt::Receipt;
+    use crate::receipt::{Receipt, merge_receipts};
+    #[pymodule_export]
+    use crate::settings::Settings;
     #[pymodule_export]
     use crate::table::Table;
 

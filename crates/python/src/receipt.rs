@@ -65,3 +65,15 @@ impl Receipt {
         Ok(format!("<gpusluice.Receipt {} {} in {:.6} s>", self.0.operation, self.routes(py)?, self.0.seconds))
     }
 }
+
+/// The receipt of reads that followed one another.
+#[pyfunction]
+pub(crate) fn merge_receipts(mut receipts: Vec<PyRef<'_, Receipt>>) -> Receipt {
+    // The sum has the provenance of the first, and one that moved nothing may have none.
+    receipts.sort_by_key(|receipt| receipt.0.bytes == 0);
+    let nothing =
+        || gpusluice::Receipt::new(gpusluice::provenance::Operation::Read, Default::default(), Default::default());
+    let mut sum = receipts.first().map_or_else(nothing, |first| first.0.clone());
+    receipts.iter().skip(1).for_each(|receipt| sum.merge(&receipt.0));
+    Receipt(sum)
+}

@@ -35,3 +35,30 @@ pub(crate) fn unsigned(what: &str, number: i64) -> PyResult<u64> {
 pub(crate) fn seconds(what: &str, number: f64) -> PyResult<Duration> {
     Duration::try_from_secs_f64(number).map_err(|_| invalid(format!("{what} is {number}, not a number of seconds")))
 }
+
+/// How the files of a checkpoint or a store are opened.
+#[pyclass(frozen, module = "gpusluice._native")]
+pub(crate) struct Settings(pub(crate) gpusluice::FileOptions);
+
+#[pymethods]
+impl Settings {
+    #[new]
+    fn new(
+        route: &str,
+        policy: Option<&Bound<'_, PyAny>>,
+        pinned: Option<&Bound<'_, PyAny>>,
+        threads: Option<i64>,
+    ) -> PyResult<Self> {
+        let mut options = gpusluice::FileOptions::new().route(named(route)?);
+        if policy.is_some() {
+            return Err(invalid("policies are not supported here"));
+        }
+        if let Some(pinned) = pinned {
+            options = options.pinned(size("pinned", pinned)?);
+        }
+        if let Some(threads) = threads {
+            options = options.threads(unsigned("threads", threads)? as usize);
+        }
+        Ok(Self(options))
+    }
+}

@@ -1,7 +1,7 @@
 //! Lists of row ids, from a .npy file or from text.
 
 mod columns;
-mod decode;
+pub(super) mod decode;
 mod number;
 mod text;
 

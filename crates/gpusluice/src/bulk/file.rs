@@ -189,6 +189,11 @@ impl File {
         self.progress.load(Relaxed)
     }
 
+    /// Another descriptor of the very file that is open, whatever its path leads to by now.
+    pub(crate) fn descriptor(&self) -> Result<std::fs::File> {
+        self.naming(|open| open.file.try_clone().map_err(|error| Error::io("open it", error)))
+    }
+
     /// Runs `call` on the open file, and puts the path in its error.
     fn naming<T>(&self, call: impl FnOnce(&Arc<Open>) -> Result<T>) -> Result<T> {
         let open = self.open.read().clone();

@@ -144,6 +144,11 @@ impl Open {
         self.options.threads.unwrap_or_else(|| Device::Cpu.processors() as usize).min(MOST_LANES)
     }
 
+    /// Eight threads copy pages as fast as the driver pins them, and leave nothing to unpin.
+    pub(super) fn prefers_copying(&self) -> bool {
+        self.options.is_read_once && self.threads() >= 8
+    }
+
     pub(super) fn provenance(&self, device: Device) -> Arc<Provenance> {
         let mut known = self.provenance.lock();
         known.iter().find(|(of, _)| *of == device).map(|(_, provenance)| provenance.clone()).unwrap_or_else(|| {

@@ -10,17 +10,26 @@ use crate::{File, Mode, Result, RouteRequest};
 #[must_use]
 pub struct FileOptions {
     pub(super) mode: Mode,
-    pub(super) route: RouteRequest,
+    pub(crate) route: RouteRequest,
     pub(super) pinned: Option<u64>,
     pub(super) staging: Option<u64>,
     pub(super) threads: Option<usize>,
     pub(super) deadline: Duration,
+    pub(super) is_read_once: bool,
 }
 
 impl Default for FileOptions {
     fn default() -> Self {
         let deadline = Duration::from_secs(60);
-        Self { mode: Mode::Read, route: RouteRequest::Auto, pinned: None, staging: None, threads: None, deadline }
+        Self {
+            mode: Mode::Read,
+            route: RouteRequest::Auto,
+            pinned: None,
+            staging: None,
+            threads: None,
+            is_read_once: false,
+            deadline,
+        }
     }
 }
 
@@ -59,6 +68,11 @@ impl FileOptions {
     /// How long a stream-ordered call may hold its stream without moving a byte; by default a minute.
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// Says that pinned pages would not be used again, so that `auto` pins only where cores are too few to copy.
+    pub(crate) fn read_once(self) -> Self {
+        Self { is_read_once: true, ..self }
     }
 
     /// Opens `path`.

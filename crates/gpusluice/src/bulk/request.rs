@@ -81,6 +81,8 @@ impl Request {
             buffer.require_writable()?;
         }
         let mut pieces: Vec<Piece> = Vec::with_capacity(ranges.len());
+        // A `Scatter` gives bare addresses. Its neighbours may be separate allocations, which no one copy may span.
+        let is_one_allocation = buffer.address() != 0;
         for (index, &ByteRange { file_offset, buffer_offset, len }) in ranges.iter().enumerate() {
             let misfit = |offset, place| Error::invalid(format!("range {index}, {len} bytes at {offset}, {place}"));
             if buffer_offset.checked_add(len).is_none_or(|end| end > buffer.len() as u64) {
@@ -92,7 +94,9 @@ impl Request {
             let memory = buffer.address() + buffer_offset;
             match pieces.last_mut() {
                 _ if len == 0 => {}
-                Some(last) if (last.end(), last.memory + last.len) == (file_offset, memory) => last.len += len,
+                Some(last) if is_one_allocation && (last.end(), last.memory + last.len) == (file_offset, memory) => {
+                    last.len += len;
+                }
                 _ => pieces.push(Piece { file: file_offset, memory, len }),
             }
         }

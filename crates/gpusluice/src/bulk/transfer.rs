@@ -102,7 +102,10 @@ impl Transfer<'_> {
         let pinning = Pinning {
             file_len: version.stamp.len,
             // Into host memory a mapping saves no copy, and tmpfs registers more slowly than it is copied.
-            may_pin: self.gate.is_none() && request.place != Place::Host && !open.is_in_memory,
+            may_pin: self.gate.is_none()
+                && request.place != Place::Host
+                && !open.is_in_memory
+                && !open.prefers_copying(),
             is_pinned: &|number| open.chunks.find(request.place.device(), number, version).is_some(),
         };
         let plan = Plan::read(open, &request.pieces, &pinning);

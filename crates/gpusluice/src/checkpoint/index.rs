@@ -1,0 +1,59 @@
+//! The index of a sharded checkpoint: JSON whose `weight_map` gives each tensor's file.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::malformed;
+use crate::{Error, Mode, Result};
+
+const LONGEST: u64 = 1 << 30;
+
+/// The tensors of each file, by its path from the index's folder.
+#[derive(Debug, Default)]
+pub(super) struct Index(pub(super) BTreeMap<PathBuf, Vec<String>>);
+
+impl Index {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read = Mode::Read.open(path)?.take(LONGEST).read_to_end(&mut bytes);
+        read.map_err(|error| Error::io("read it", error))
+            .and_then(|_| Self::parse(&bytes))
+            .map_err(|error| error.on(path))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = crate::array::decode(bytes);
+        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']);
+        let index: Value =
+            serde_json::from_str(text).map_err(|error| malformed(format!("the index is not valid JSON: {error}")))?;
+        let Some(weights) = index.get("weight_map").and_then(Value::as_object) else {
+            return Err(malformed("it is not a checkpoint's index: it has no \"weight_map\" from tensors to files"));
+        };
+        let mut files = Self::default();
+        for (name, file) in weights {
+            let Some(inside) = file.as_str().and_then(inside_folder) else {
+                return Err(malformed(format!(
+                    "tensor {name:?} is in {file}, which is no file inside the index's folder"
+                )));
+            };
+            files.0.entry(inside).or_default().push(name.clone());
+        }
+        Ok(files)
+    }
+
+    pub(super) fn encode(&self, total_bytes: u64) -> String {
+        let weights: BTreeMap<_, _> =
+            self.0.iter().flat_map(|(file, names)| names.iter().map(|name| (name, file.to_string_lossy()))).collect();
+        format!("{:#}\n", json!({"metadata": {"total_size": total_bytes}, "weight_map": weights}))
+    }
+}
+
+/// Judged by its spelling alone: a link in the folder may lead anywhere, as those of a model hub's cache do.
+fn inside_folder(file: &str) -> Option<PathBuf> {
+    let parts = Path::new(file).components().filter(|part| *part != Component::CurDir);
+    let path: Option<PathBuf> = parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect();
+    path.filter(|path| path.file_name().is_some() && !file.contains('\0'))
+}

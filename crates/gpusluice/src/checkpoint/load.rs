@@ -1,0 +1,219 @@
+//! An open checkpoint, and loading from it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+
+use super::index::Index;
+use super::naming::{self, Found};
+use super::shard::Shard;
+use super::slice::Runs;
+use super::{Metadata, Tensor, malformed};
+use crate::provenance::Operation;
+use crate::total::Total;
+use crate::{Buffer, Device, Error, FileOptions, Memory, Place, Receipt, Result, Scatter};
+
+/// A thin slice has a range for every row, and lists longer than this would take more memory than they move.
+const RANGES_IN_A_CALL: u64 = 1 << 18;
+
+/// Memory that is to receive a tensor, or a part of one, in C order.
+#[derive(Debug)]
+pub struct Target<'a> {
+    name: String,
+    slice: Vec<Range<u64>>,
+    buffer: Buffer<'a>,
+}
+
+impl<'a> Target<'a> {
+    /// All of the tensor `name`, into a buffer of just its length.
+    pub fn new(name: impl Into<String>, buffer: impl Into<Buffer<'a>>) -> Self {
+        Self { name: name.into(), slice: Vec::new(), buffer: buffer.into() }
+    }
+
+    /// Only these indices of the leading dimensions. Only their bytes are read.
+    #[must_use]
+    pub fn slice(self, slice: impl IntoIterator<Item = Range<u64>>) -> Self {
+        Self { slice: slice.into_iter().collect(), ..self }
+    }
+}
+
+/// A checkpoint whose index and headers have been read and checked. Any thread may load from it.
+#[derive(Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    options: FileOptions,
+    shards: Vec<Shard>,
+    tensors: Vec<Tensor>,
+    /// Each tensor's place in `tensors`, and its file's in `shards`.
+    places: HashMap<String, (usize, usize)>,
+    metadata: Option<Metadata>,
+    total: Mutex<Total>,
+}
+
+impl Checkpoint {
+    /// Opens a safetensors file, an index, or a folder that holds either.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &FileOptions::new())
+    }
+
+    /// [`Checkpoint::open`], with the route and the other settings of `options` but not its mode.
+    pub fn open_with(path: impl AsRef<Path>, options: &FileOptions) -> Result<Self> {
+        let path = path.as_ref();
+        let mut checkpoint = Self {
+            path: path.into(),
+            options: options.clone(),
+            shards: Vec::new(),
+            tensors: Vec::new(),
+            places: HashMap::new(),
+            metadata: None,
+            total: Mutex::new(Total::new(Operation::Read, options)),
+        };
+        match naming::find(path)? {
+            Found::Files(files) => files.iter().try_for_each(|file| checkpoint.add(file, None)),
+            Found::Index(index) => {
+                let folder = index.parent().unwrap_or(Path::new(""));
+                Index::read(&index)?
+                    .0
+                    .iter()
+                    .try_for_each(|(file, names)| checkpoint.add(&folder.join(file), Some(names)))
+            }
+        }?;
+        Ok(checkpoint)
+    }
+
+    /// Takes in a file's tensors, or those of them that an index lists.
+    fn add(&mut self, path: &Path, listed: Option<&[String]>) -> Result<()> {
+        let (shard, mut header) = Shard::open(path, &self.options)?;
+        if let Some(listed) = listed {
+            let mut wanted: HashSet<&str> = listed.iter().map(String::as_str).collect();
+            header.tensors.retain(|tensor| wanted.remove(tensor.name.as_str()));
+            if let Some(name) = wanted.iter().min() {
+                return Err(malformed(format!("the index puts tensor {name:?} in this file, which lacks it")).on(path));
+            }
+        }
+        for tensor in header.tensors {
+            if let Some((_, other)) = self.places.insert(tensor.name.clone(), (self.tensors.len(), self.shards.len())) {
+                let (name, other) = (&tensor.name, self.shards[other].file.path().display());
+                return Err(
+                    malformed(format!("tensor {name:?} is also in {other}; name one file, or an index")).on(path)
+                );
+            }
+            self.tensors.push(tensor);
+        }
+        if let Some(metadata) = header.metadata {
+            self.metadata.get_or_insert_default().extend(metadata);
+        }
+        self.shards.push(shard);
+        Ok(())
+    }
+
+    /// The path by which it was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its tensors, in the order in which they are stored.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The tensor of this name.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.places.get(name).map(|&(place, _)| &self.tensors[place])
+    }
+
+    /// The metadata of its files, joined.
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.metadata.as_ref()
+    }
+
+    /// Loads every tensor, each into an allocation of its own.
+    pub fn load(&self, device: Device) -> Result<BTreeMap<String, Memory>> {
+        let allocate = |tensor: &Tensor| Ok((tensor.name.clone(), Memory::new(device, tensor.bytes as usize)?));
+        let loaded: BTreeMap<_, _> = self.tensors.iter().map(allocate).collect::<Result<_>>()?;
+        self.load_into(loaded.iter().map(|(name, memory)| Target::new(name, memory)).collect())?;
+        Ok(loaded)
+    }
+
+    /// Fills `targets`, which may be on any devices. A target that does not fit is an error before any is touched.
+    /// Of targets that are the very same memory, as tied weights are, the last is loaded.
+    pub fn load_into(&self, targets: Vec<Target>) -> Result<Receipt> {
+        let mut reads = self.plan(&targets).map_err(|error| error.on(&self.path))?;
+        self.shards.iter().try_for_each(Shard::require_unchanged)?;
+        reads.sort_by_cached_key(|read| {
+            (read.shard, read.buffer.place().device().to_string(), read.buffer.place() == Place::Host)
+        });
+        let mut total = Total::new(Operation::Read, &self.options);
+        for group in reads.chunk_by(|a, b| (a.shard, a.buffer.place()) == (b.shard, b.buffer.place())) {
+            let shard = &self.shards[group[0].shard];
+            let mut read = |scatter| {
+                let receipt = shard.file.read_scattered(scatter)?;
+                total.add(&receipt);
+                self.total.lock().add(&receipt);
+                Ok::<_, Error>(())
+            };
+            let mut scatter = Scatter::new();
+            for Read { buffer, runs, .. } in group {
+                for first in (0..runs.count()).step_by(RANGES_IN_A_CALL as usize) {
+                    if scatter.ranges() as u64 >= RANGES_IN_A_CALL {
+                        read(std::mem::take(&mut scatter))?;
+                    }
+                    let numbers = first..runs.count().min(first + RANGES_IN_A_CALL);
+                    scatter.add_ranges(buffer.lend(), numbers.map(|number| runs.range(number)))?;
+                }
+            }
+            read(scatter)?;
+            shard.require_unchanged()?;
+        }
+        total.conclude().map_err(|error| error.on(&self.path))
+    }
+
+    fn plan<'a>(&self, targets: &'a [Target]) -> Result<Vec<Read<'a>>> {
+        let mut reads = Vec::with_capacity(targets.len());
+        for Target { name, slice, buffer } in targets.iter().rev() {
+            let &(place, shard) =
+                self.places.get(name).ok_or_else(|| Error::invalid(format!("it has no tensor {name:?}")))?;
+            let runs = Runs::of(&self.tensors[place], slice)?;
+            let (bytes, room) = (runs.bytes(), buffer.len());
+            if bytes != room as u64 {
+                return Err(Error::invalid(format!(
+                    "tensor {name:?} gives {bytes} bytes, but its destination has {room}"
+                )));
+            }
+            buffer
+                .require_writable()
+                .map_err(|_| Error::invalid(format!("the destination of tensor {name:?} is read-only")))?;
+            if bytes > 0 {
+                reads.push(Read { name, shard, runs, buffer });
+            }
+        }
+        let span = |read: &Read| (read.buffer.address(), read.buffer.len() as u64);
+        reads.sort_by_key(span);
+        reads.dedup_by_key(|read| span(read));
+        if let Some([a, b]) = reads.windows(2).find(|pair| span(&pair[0]).0 + span(&pair[0]).1 > span(&pair[1]).0) {
+            return Err(Error::invalid(format!("the destinations of tensors {:?} and {:?} overlap", a.name, b.name)));
+        }
+        // In file order, which is what the drive and the page cache like.
+        reads.sort_by_key(|read| read.runs.range(0).file_offset);
+        Ok(reads)
+    }
+
+    /// Accounts for every load so far. It also works after `close`.
+    pub fn receipt(&self) -> Receipt {
+        self.total.lock().receipt()
+    }
+
+    /// Closes its files. Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        self.shards.iter().map(|shard| shard.file.close()).fold(Ok(()), Result::and)
+    }
+}
+
+struct Read<'a> {
+    name: &'a str,
+    shard: usize,
+    runs: Runs,
+    buffer: &'a Buffer<'a>,
+}

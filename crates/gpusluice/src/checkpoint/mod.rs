@@ -1,0 +1,37 @@
+//! Checkpoints in the safetensors format: one file, or shards with an index.
+//!
+//! ```
+//! use gpusluice::checkpoint::{Checkpoint, Element, SaveOptions, Source, Target};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let weight: Vec<u8> = (0..12).collect();
+//! SaveOptions::new().save(vec![Source::new("weight", Element::U8, [3, 4], &weight)], folder.path())?;
+//!
+//! let mut columns = vec![0; 6];
+//! Checkpoint::open(folder.path())?.load_into(vec![Target::new("weight", &mut columns).slice([0..3, 2..4])])?;
+//! assert_eq!(columns, [2, 3, 6, 7, 10, 11]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod background;
+mod element;
+mod header;
+mod index;
+mod load;
+mod naming;
+mod save;
+mod shard;
+mod slice;
+
+pub use background::{Saving, finish_saves};
+pub use element::Element;
+pub use header::Tensor;
+pub use load::{Checkpoint, Target};
+pub use save::{SaveOptions, Source};
+
+/// A checkpoint's `__metadata__`.
+pub type Metadata = std::collections::BTreeMap<String, String>;
+
+fn malformed(problem: impl Into<String>) -> crate::Error {
+    crate::ErrorKind::Format(problem.into()).into()
+}

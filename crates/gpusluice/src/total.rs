@@ -1,0 +1,42 @@
+//! The receipt of a run that is made of many calls on files.
+
+use crate::provenance::Operation;
+use crate::{FileOptions, Receipt, Result, RouteRequest};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Total {
+    operation: Operation,
+    route: RouteRequest,
+    sum: Option<Receipt>,
+}
+
+impl Total {
+    /// `operation` is what a run of no calls is said to be.
+    pub(crate) fn new(operation: Operation, options: &FileOptions) -> Self {
+        Self { operation, route: options.route, sum: None }
+    }
+
+    /// How the run's files are opened, so that the policy judges the sum and not each call.
+    pub(crate) fn for_parts(options: &FileOptions) -> FileOptions {
+        options.clone()
+    }
+
+    /// Adds a call. The provenance is that of the first one that used a GPU, else of the first.
+    pub(crate) fn add(&mut self, receipt: &Receipt) {
+        let Some(sum) = &mut self.sum else { return self.sum = Some(receipt.clone()) };
+        if sum.provenance.device.kind != "cuda" && receipt.provenance.device.kind == "cuda" {
+            sum.provenance = receipt.provenance.clone();
+        }
+        sum.merge(receipt);
+    }
+
+    /// The sum, with the policy's verdict.
+    pub(crate) fn receipt(&self) -> Receipt {
+        self.sum.clone().unwrap_or_else(|| Receipt::new(self.operation, self.route, Default::default()))
+    }
+
+    /// The sum, unless the policy excludes it.
+    pub(crate) fn conclude(&self) -> Result<Receipt> {
+        Ok(self.receipt())
+    }
+}

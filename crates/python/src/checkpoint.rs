@@ -1,0 +1,128 @@
+//! What `gpusluice.checkpoint` calls, once it has turned the frameworks' tensors into names, types and memory.
+
+use std::io::Write;
+
+use gpusluice::checkpoint::{Element, Metadata, SaveOptions, Source, Target};
+use gpusluice::{Error, Save};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::error::OrRaise;
+use crate::job::wait;
+use crate::receipt::Receipt;
+use crate::settings::{self, Settings, size};
+
+type Object<'py> = Bound<'py, PyAny>;
+type Slice = Vec<(u64, u64)>;
+
+/// Says which tensor an array was refused as.
+fn array_of<'py>(name: &str, object: &Object<'py>) -> PyResult<Array<'py>> {
+    let py = object.py();
+    Array::of(object)
+        .map_err(|error| PyErr::from_type(error.get_type(py), format!("tensor {name:?}: {}", error.value(py))))
+}
+
+#[pyclass(frozen, module = "gpusluice._native")]
+pub(crate) struct Checkpoint(gpusluice::checkpoint::Checkpoint);
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(path: &Object<'_>, settings: &Settings) -> PyResult<Self> {
+        let (py, path) = (path.py(), settings::path(path)?);
+        py.detach(|| gpusluice::checkpoint::Checkpoint::open_with(path, &settings.0)).map(Self).or_raise()
+    }
+
+    fn tensors(&self) -> Vec<(&str, &str, &[u64], u64)> {
+        self.0
+            .tensors()
+            .iter()
+            .map(|tensor| (&*tensor.name, tensor.element.name(), &*tensor.shape, tensor.bytes))
+            .collect()
+    }
+
+    fn metadata(&self) -> Option<&Metadata> {
+        self.0.metadata()
+    }
+
+    fn load_into(&self, py: Python<'_>, targets: Vec<(String, Slice, Object<'_>)>) -> PyResult<Receipt> {
+        let arrays: Vec<_> = targets.iter().map(|(name, _, object)| array_of(name, object)).collect::<PyResult<_>>()?;
+        let targets = targets.iter().zip(&arrays).map(|((name, slice, _), array)| {
+            Ok(Target::new(name, array.lend(self.0.path())?).slice(slice.iter().map(|&(start, stop)| start..stop)))
+        });
+        let targets = targets.collect::<PyResult<_>>()?;
+        py.detach(|| self.0.load_into(targets)).map(Receipt).or_raise()
+    }
+
+    fn receipt(&self) -> Receipt {
+        Receipt(self.0.receipt())
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.close()).or_raise()
+    }
+}
+
+#[pyfunction]
+pub(crate) fn save_checkpoint<'py>(
+    tensors: Vec<(String, String, Vec<u64>, Object<'py>)>,
+    path: &Object<'py>,
+    metadata: Option<Metadata>,
+    max_shard_size: Option<&Object<'py>>,
+    background: bool,
+    settings: &Settings,
+) -> PyResult<Object<'py>> {
+    let (py, path) = (path.py(), settings::path(path)?);
+    let mut options = metadata.into_iter().fold(SaveOptions::new().files(settings.0.clone()), SaveOptions::metadata);
+    if let Some(bytes) = max_shard_size {
+        options = options.shard_bytes(size("max_shard_size", bytes)?);
+    }
+    let arrays: Vec<_> = tensors.iter().map(|(name, .., object)| array_of(name, object)).collect::<PyResult<_>>()?;
+    let sources = tensors.iter().zip(&arrays).map(|((name, dtype, shape, _), array)| {
+        let unknown = || PyTypeError::new_err(format!("tensor {name:?}: safetensors has no dtype {dtype}"));
+        Ok(Source::new(name, Element::from_name(dtype).ok_or_else(unknown)?, shape.as_slice(), array.lend(&path)?))
+    });
+    let sources = sources.collect::<PyResult<_>>()?;
+    match background {
+        true => Saving(py.detach(|| options.save_in_background(sources, &path)).or_raise()?).into_bound_py_any(py),
+        false => Receipt(py.detach(|| options.save(sources, &path)).or_raise()?).into_bound_py_any(py),
+    }
+}
+
+/// A save in the background. It goes on whether or not this object is kept, and the interpreter waits for it at exit.
+#[pyclass(frozen, module = "gpusluice.checkpoint")]
+pub(crate) struct Saving(gpusluice::checkpoint::Saving);
+
+#[pymethods]
+impl Saving {
+    /// Whether it has ended, well or badly.
+    fn done(&self) -> bool {
+        self.0.done()
+    }
+
+    /// Waits until the checkpoint is durable, and returns the receipt or raises the error.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Receipt> {
+        wait(py, timeout, |time| self.0.wait_for(time)).map(Receipt)
+    }
+}
+
+/// Waits for every save in the background.
+#[pyfunction]
+pub(crate) fn finish_saves(py: Python<'_>) -> PyResult<()> {
+    wait(py, None, |time| gpusluice::checkpoint::finish_saves(time).then_some(Ok(())))
+}
+
+/// Saves a small file durably, whole or not at all.
+#[pyfunction]
+pub(crate) fn save_bytes(path: &Object<'_>, data: &[u8]) -> PyResult<()> {
+    let (py, path) = (path.py(), settings::path(path)?);
+    let save = || {
+        let save = Save::begin(&path)?;
+        save.file().write_all(data).map_err(|error| Error::io("write it", error).on(&path))?;
+        save.commit()
+    };
+    py.detach(save).or_raise()
+}

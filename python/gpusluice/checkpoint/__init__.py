@@ -1,0 +1,73 @@
+"""Checkpoints in the safetensors format, to and from torch, CuPy and numpy.
+
+A path is a file, a folder, or the index of a sharded checkpoint.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, overload
+
+from gpusluice import _native
+from gpusluice._native import Receipt, Saving
+from gpusluice.checkpoint import _tensors
+from gpusluice.checkpoint._reader import Checkpoint, Path, TensorSlice
+from gpusluice.checkpoint._slices import Shard
+
+__all__ = ["Checkpoint", "Saving", "Shard", "TensorSlice", "load_file", "open", "save_file"]
+
+open = Checkpoint
+
+
+def load_file(
+    path: Path,
+    device: Any = "auto",
+    framework: str = "torch",
+    *,
+    names: Iterable[str] | None = None,
+    slices: Mapping[str, Any] | None = None,
+    route: str = "auto",
+    policy: Any = None,
+    pinned: int | str | None = None,
+    threads: int | None = None,
+) -> dict[str, Any]:
+    """Opens a checkpoint, calls its `load`, and closes it."""
+    with Checkpoint(path, device, framework, route=route, policy=policy, pinned=pinned, threads=threads) as checkpoint:
+        return checkpoint.load(names, slices)
+
+
+@overload
+def save_file(
+    tensors: Any,
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    background: Literal[False] = False,
+    **settings: Any,
+) -> Receipt: ...
+@overload
+def save_file(
+    tensors: Any, path: Path, metadata: Mapping[str, str] | None = None, *, background: Literal[True], **settings: Any
+) -> Saving: ...
+def save_file(  # type: ignore[misc]
+    tensors: Any,
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    max_shard_size: int | str | None = None,
+    background: bool = False,
+    route: str = "auto",
+    policy: Any = None,
+    pinned: int | str | None = None,
+    threads: int | None = None,
+) -> Receipt | Saving:
+    """Saves a dictionary of tensors, or a torch module, durably. `path` holds the old checkpoint or the new, whole.
+
+    With `max_shard_size` it saves shards and an index. With `background` it copies the tensors to host memory and
+    returns; they may then be changed, and `wait()` gives the receipt.
+    """
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata holds only strings, not {key!r}: {value!r}")
+    sources = [(name, *_tensors.stored_form(name, tensor)) for name, tensor in _tensors.named(tensors).items()]
+    settings = _native.Settings(route, policy, pinned, threads)
+    metadata = None if metadata is None else dict(metadata)
+    return _native.save_checkpoint(sources, path, metadata, max_shard_size, background, settings)

@@ -1,0 +1,230 @@
+"""An open checkpoint."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from gpusluice import _native
+from gpusluice.checkpoint import _slices, _tensors
+from gpusluice.checkpoint._slices import Bounds
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+# The most that passes through memory of our own at a time, on its way to be cast or laid out.
+DETOUR_BYTES = 64 << 20
+
+
+class Stored(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Load(NamedTuple):
+    name: str
+    bounds: Bounds
+    to: Any
+
+
+class Checkpoint:
+    """A safetensors file, folder or index whose headers have been checked. No tensor is read until it is asked for.
+
+    `device` and `framework` ("torch", "cupy" or "numpy") say where new tensors are made. A slice is anything that
+    indexes a numpy array with steps of 1, or a `Shard`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        device: Any = "auto",
+        framework: str = "torch",
+        *,
+        route: str = "auto",
+        policy: Any = None,
+        pinned: int | str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if framework not in _tensors.FRAMEWORKS:
+            raise ValueError(f"{framework!r} is not a framework: use 'torch', 'cupy' or 'numpy'")
+        self.name = os.fsdecode(path)
+        self.closed = False
+        self._device, self._framework = device, framework
+        self._native = _native.Checkpoint(path, _native.Settings(route, policy, pinned, threads))
+        self._stored = {}
+        for name, dtype, shape, nbytes in self._native.tensors():
+            if dtype == _tensors.PAIRED and shape[-1] % 2:
+                dtype = "float4_e2m1fn_packed"
+            elif dtype == _tensors.PAIRED:
+                shape[-1] //= 2
+            self._stored[name] = Stored(dtype, tuple(shape), nbytes)
+
+    def keys(self) -> list[str]:
+        """The tensors' names, in the order in which they are stored."""
+        return list(self._stored)
+
+    def metadata(self) -> dict[str, str] | None:
+        """The metadata of its files, joined."""
+        return self._native.metadata()
+
+    def get_tensor(self, name: str) -> Any:
+        """Loads one tensor. `load` is faster for many."""
+        return self.load([name])[name]
+
+    def get_slice(self, name: str) -> "TensorSlice":
+        """A tensor's shape and dtype. Indexing it loads that part."""
+        return TensorSlice(self, name, self._find(name))
+
+    def load(
+        self, names: Iterable[str] | None = None, slices: Mapping[str, Any] | None = None, *, raw: bool = False
+    ) -> dict[str, Any]:
+        """New tensors for `names`, by default all, cut to `slices`. With `raw` each is its stored bytes, as uint8."""
+        slices = self._checked(slices)
+        if raw and slices:
+            raise ValueError("raw tensors cannot be sliced")
+        wanted = self._stored if names is None else [names] if isinstance(names, str) else names
+        parts = {name: _slices.resolve(name, self._find(name).shape, slices.get(name, ...)) for name in wanted}
+        allocate, loads = _tensors.allocator(self._framework, self._device), []
+        for name, (bounds, shape) in parts.items():
+            dtype, _, nbytes = self._stored[name]
+            loads.append(
+                Load(name, bounds, allocate(name, (nbytes,), "uint8") if raw else allocate(name, shape, dtype))
+            )
+        self._read(loads)
+        return {name: to for name, _, to in loads}
+
+    def load_into(
+        self, state_dict: Any, slices: Mapping[str, Any] | None = None, *, strict: bool = True, cast: bool = False
+    ) -> _native.Receipt:
+        """Fills the tensors of a dictionary or a torch module in place.
+
+        Stored tensors that it does not name are not read. One that is not stored is a KeyError, unless it is tied to
+        one that is, or `strict` is false. Another dtype is an error unless `cast` is true.
+        """
+        slices, tensors = self._checked(slices), _tensors.named(state_dict)
+        found = [(name, slices.get(name, ...), tensor) for name, tensor in tensors.items() if name in self._stored]
+        if strict and len(found) < len(tensors):
+            filled = {_tensors.identity(tensor) for *_, tensor in found}
+            if missing := [name for name, tensor in tensors.items() if _tensors.identity(tensor) not in filled]:
+                more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+                raise KeyError(f"{self.name} lacks {missing[:5]}{more}; strict=False leaves them as they are")
+        return self.load_parts(found, cast=cast)
+
+    def load_parts(self, parts: Iterable[tuple[str, Any, Any]], *, cast: bool = False) -> _native.Receipt:
+        """`load_into` for triples of a name, a slice and its destination, in which a name may come more than once."""
+        direct, detours = [], []
+        for name, index, to in parts:
+            stored, dtype = self._find(name), _tensors.dtype_of(name, to)
+            bounds, shape = _slices.resolve(name, stored.shape, index)
+            if shape != tuple(to.shape):
+                raise ValueError(f"{self.name}: tensor {name!r} gives the shape {shape}, not {tuple(to.shape)}")
+            if dtype != stored.dtype and not cast:
+                raise ValueError(f"{self.name}: tensor {name!r} is {stored.dtype}, not {dtype}; cast=True converts it")
+            if dtype == stored.dtype and _tensors.is_plain(to):
+                direct.append(Load(name, bounds, to))
+            elif 0 not in shape:
+                _tensors.require_assignable(name, to)
+                detours.append(Load(name, bounds, to))
+        return _native.merge_receipts([self._read(direct), *map(self._read_and_assign, self._batches(detours))])
+
+    def receipt(self) -> _native.Receipt:
+        """Accounts for every load so far. It also works after `close`."""
+        return self._native.receipt()
+
+    def close(self) -> None:
+        """Closes its files. Tensors that were loaded stay."""
+        self.closed = True
+        self._native.close()
+
+    def _find(self, name: str) -> Stored:
+        if self.closed:
+            raise ValueError(f"{self.name}: it has been closed")
+        if name not in self._stored:
+            raise KeyError(f"{self.name} has no tensor {name!r}")
+        return self._stored[name]
+
+    def _checked(self, slices: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        for name in slices or ():
+            self._find(name)
+        return slices or {}
+
+    def _read(self, loads: list[Load]) -> _native.Receipt:
+        def in_file(name: str, bounds: Bounds) -> Bounds:
+            if self._stored[name].dtype != _tensors.PAIRED:
+                return bounds
+            return [*bounds[:-1], (2 * bounds[-1][0], 2 * bounds[-1][1])]
+
+        return self._native.load_into([(name, in_file(name, bounds), to) for name, bounds, to in loads])
+
+    def _batches(self, loads: list[Load]) -> Iterator[list[Load]]:
+        batch: list[Load] = []
+        held = 0
+        for part, nbytes in (piece for load in loads for piece in self._cut(load)):
+            if held + nbytes > DETOUR_BYTES:
+                yield batch
+                batch, held = [], 0
+            batch.append(part)
+            held += nbytes
+        if batch:
+            yield batch
+
+    def _read_and_assign(self, loads: list[Load]) -> _native.Receipt:
+        """The framework does the casting and the striding."""
+        plain = [
+            Load(name, bounds, _tensors.allocator_beside(to)(name, tuple(to.shape), self._stored[name].dtype))
+            for name, bounds, to in loads
+        ]
+        receipt = self._read(plain)
+        for load, values in zip(loads, plain, strict=True):
+            _tensors.assign(load.to, values.to)
+        return receipt
+
+    def _cut(self, load: Load) -> Iterator[tuple[Load, int]]:
+        """Halves a load along its outermost dimension until each part is small enough, and gives their sizes."""
+        name, bounds, to = load
+        stored = self._stored[name]
+        nbytes = stored.nbytes * math.prod(to.shape) // math.prod(stored.shape)
+        if nbytes <= DETOUR_BYTES:
+            yield load, nbytes
+            return
+        # An integer index has taken dimensions of 1 out of the destination.
+        dim = next(dim for dim, (start, stop) in enumerate(bounds) if stop - start > 1)
+        whole = [slice(None)] * next(dim for dim, extent in enumerate(to.shape) if extent > 1)
+        start, stop = bounds[dim]
+        for first, last in ((start, (start + stop) // 2), ((start + stop) // 2, stop)):
+            half = to[(*whole, slice(first - start, last - start))]
+            yield from self._cut(Load(name, [*bounds[:dim], (first, last), *bounds[dim + 1 :]], half))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gpusluice.checkpoint.Checkpoint {self.name!r} of {len(self)} tensors{' closed' * self.closed}>"
+
+
+class TensorSlice:
+    """A stored tensor that has not been read: its `dtype`, `shape` and `nbytes`. Indexing it loads that part."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, stored: Stored) -> None:
+        self._checkpoint = checkpoint
+        self.name = name
+        self.dtype, self.shape, self.nbytes = stored
+
+    def get_shape(self) -> list[int]:
+        """The shape, as the safetensors library gives it."""
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._checkpoint.load([self.name], {self.name: index})[self.name]

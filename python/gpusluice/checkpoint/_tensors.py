@@ -1,0 +1,125 @@
+"""What loading and saving need to know of each framework's tensors."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from gpusluice import _frameworks
+from gpusluice._frameworks import is_instance
+
+# The file counts its elements, and torch their pairs.
+PAIRED = "float4_e2m1fn_x2"
+FRAMEWORKS = {"torch": "torch", "pt": "torch", "pytorch": "torch", "numpy": "numpy", "np": "numpy", "cupy": "cupy"}
+
+Allocator = Callable[[str, tuple[int, ...], str], Any]
+_dtype_name = cache(_frameworks.dtype_name)
+
+
+def is_torch(tensor: object) -> bool:
+    return is_instance(tensor, "torch", "Tensor")
+
+
+def named(tensors: Any) -> Mapping[str, Any]:
+    """A dictionary as it is, or a torch module's state."""
+    found = tensors.state_dict() if is_instance(tensors, "torch.nn", "Module") else tensors
+    if not isinstance(found, Mapping):
+        raise TypeError(f"expected a dictionary of tensors or a torch module, not {type(tensors).__name__}")
+    return found
+
+
+def dtype_of(name: str, tensor: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a string, not {name!r}")
+    if not (hasattr(tensor, "dtype") and hasattr(tensor, "shape")):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+    if is_torch(tensor) and (tensor.layout != sys.modules["torch"].strided or tensor.is_meta):
+        raise TypeError(f"tensor {name!r} is sparse or on the meta device, and has no plain memory")
+    return _dtype_name(tensor.dtype)
+
+
+def allocator(framework: str, device: Any) -> Allocator:
+    """Makes tensors that `framework` owns, given the name, shape and dtype of each."""
+    module = importlib.import_module(FRAMEWORKS[framework])
+    where = _frameworks.device_name(device)
+    kind, _, number = where.partition(":")
+    if (
+        kind
+        not in {"torch": ("auto", "cpu", "cuda"), "numpy": ("auto", "cpu"), "cupy": ("auto", "cuda")}[module.__name__]
+    ):
+        raise ValueError(f"{module.__name__} cannot load to the device {where!r}")
+    if module.__name__ == "torch" and where == "auto":
+        where = "cuda" if module.cuda.is_available() else "cpu"
+
+    def allocate(name: str, shape: tuple[int, ...], dtype: str) -> Any:
+        try:
+            known = getattr(module, dtype) if module.__name__ == "torch" else _frameworks.numpy_dtype(dtype)
+        except (AttributeError, TypeError):
+            raise TypeError(
+                f"tensor {name!r} is {dtype}, which {module.__name__} lacks; load it with raw=True"
+            ) from None
+        if module.__name__ == "torch":
+            return module.empty(shape, dtype=known, device=where)
+        if number:
+            with module.cuda.Device(int(number)):
+                return module.empty(shape, known)
+        return module.empty(shape, known)
+
+    return allocate
+
+
+def allocator_beside(tensor: Any) -> Allocator:
+    if is_torch(tensor):
+        return allocator("torch", tensor.device)
+    return allocator("cupy", tensor.device) if is_instance(tensor, "cupy", "ndarray") else allocator("numpy", "cpu")
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether its memory is its values in C order. Another framework's array is left for the native code to judge."""
+    if is_torch(tensor):
+        return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
+    return bool(tensor.flags.c_contiguous) if hasattr(tensor, "flags") else True
+
+
+def require_assignable(name: str, tensor: Any) -> None:
+    strides = tensor.stride() if is_torch(tensor) else tensor.strides
+    if any(stride == 0 and extent > 1 for stride, extent in zip(strides, tensor.shape, strict=True)):
+        raise ValueError(f"the destination of tensor {name!r} is broadcast: its elements share memory")
+    if is_instance(tensor, "numpy", "ndarray") and not tensor.flags.writeable:
+        raise ValueError(f"the destination of tensor {name!r} is read-only")
+
+
+def assign(to: Any, values: Any) -> None:
+    if is_torch(to):
+        to.detach().copy_(values)
+    elif is_instance(to, "cupy", "ndarray"):
+        with to.device:
+            to[...] = values
+    else:
+        to[...] = values
+
+
+def identity(tensor: Any) -> Any:
+    """Equal for torch tensors that are one tied weight."""
+    if is_torch(tensor) and not tensor.is_meta and tensor.data_ptr():
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
+def stored_form(name: str, tensor: Any) -> tuple[str, list[int], Any]:
+    """Its dtype and shape as the file has them, and its values, little-endian and in C order."""
+    if is_instance(tensor, "numpy", "generic"):
+        tensor = sys.modules["numpy"].asarray(tensor)
+    dtype, shape = dtype_of(name, tensor), list(tensor.shape)
+    if dtype.startswith(">"):
+        tensor = tensor.astype(tensor.dtype.newbyteorder("<"))
+        dtype = dtype_of(name, tensor)
+    if dtype == PAIRED:
+        if not shape:
+            raise ValueError(f"tensor {name!r} is a scalar of {PAIRED}, which safetensors cannot hold")
+        shape[-1] *= 2
+        tensor = tensor.view(sys.modules["torch"].uint8)
+    if not is_plain(tensor):
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous() if is_torch(tensor) else tensor.copy("C")
+    return dtype, shape, tensor

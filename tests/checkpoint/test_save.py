@@ -1,0 +1,154 @@
+import errno
+import json
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import gpusluice as gs
+from checkpoint.samples import described, load, random_tensors
+from frameworks import same
+from gpusluice.checkpoint import save_file
+
+
+def python(program, *arguments, **options):
+    command = [sys.executable, "-c", "import sys, numpy as np, gpusluice as gs\n" + program, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, **options)
+
+
+def test_shards_keep_to_their_size_and_replace_every_file_of_the_old_checkpoint(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    for seed, size in enumerate([None, 2000, 2000, 2000, 100, None]):
+        tensors = random_tensors(seed // 4) | {"seed": np.array(seed)}
+        save_file(tensors, tmp_path, max_shard_size=size)
+        assert described(load(tmp_path)) == described(tensors)
+        expected = {"model.safetensors"}
+        if size:
+            index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+            assert index["metadata"]["total_size"] == sum(array.nbytes for array in tensors.values())
+            for file in (expected := set(index["weight_map"].values())):
+                held = load(tmp_path / file).values()
+                assert len(held) == 1 or sum(array.nbytes for array in held) <= size
+            expected.add("model.safetensors.index.json")
+        assert set(os.listdir(tmp_path)) == expected | {"config.json"}
+
+
+@pytest.mark.parametrize("shard", ["None", "1 << 20", "[None, 1 << 20][step % 2]"])
+def test_a_save_that_is_killed_leaves_the_old_checkpoint_or_the_new(tmp_path, shard):
+    program = f"""
+for step in range(int(sys.argv[2]), 1 << 30):
+    tensors = {{f"t{{n}}": np.full(1 << 17, step) for n in range(4)}}
+    gs.checkpoint.save_file(tensors, sys.argv[1], max_shard_size={shard})
+    print(step, flush=True)
+"""
+    for round_, delay in enumerate(np.random.default_rng(0).uniform(0, 0.06, 6)):
+        with python(program, tmp_path, 1000 * round_) as child:
+            first = child.stdout.readline()
+            time.sleep(delay)
+            child.kill()
+            saved = int((first + child.stdout.read()).split()[-1])
+        tensors = load(tmp_path)
+        assert len(tensors) == 4
+        assert np.unique(list(tensors.values())).tolist() in ([saved], [saved + 1])
+
+
+@pytest.mark.parametrize("size", [None, 1 << 20])
+def test_a_save_that_finds_no_room_leaves_the_folder_as_it_was(tmp_path, size):
+    save_file(random_tensors(0), tmp_path, max_shard_size=size)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    program = f"""
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20))
+try:
+    gs.checkpoint.save_file({{"fits": np.ones(10), "large": np.ones(1 << 20)}}, sys.argv[1], max_shard_size={size})
+except OSError as error:
+    print(error.errno, error.filename.startswith(sys.argv[1]))
+"""
+    assert python(program, tmp_path, text=True).communicate()[0].split() == [str(errno.EFBIG), "True"]
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode_and_links(tmp_path):
+    tensors, real, link = random_tensors(0), tmp_path / "real", tmp_path / "link"
+    old = os.umask(0o027)
+    try:
+        save_file({}, real)
+    finally:
+        os.umask(old)
+    assert real.stat().st_mode & 0o777 == 0o640
+    real.chmod(0o600)
+    link.symlink_to("real")
+    save_file(tensors, link)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, described(load(real))) == (True, 0o600, described(tensors))
+
+
+def test_a_private_checkpoint_stays_private_in_shards(tmp_path):
+    save_file(random_tensors(0), tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    for _ in range(2):
+        save_file(random_tensors(0), tmp_path, max_shard_size=2000)
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("*.safetensors")} == {0o600}
+
+
+def test_a_pipe_gets_the_same_bytes_as_a_file(tmp_path):
+    program = "for path in sys.argv[1:]: gs.checkpoint.save_file({'a': np.arange(3 << 20), 'b': np.int8(1)}, path)"
+    assert python(program, tmp_path / "a", "/dev/stdout").communicate()[0] == (tmp_path / "a").read_bytes()
+
+
+def test_views_tied_tensors_and_big_endian_ones_are_saved_by_value(tmp_path, framework):
+    values = np.arange(60, dtype=np.int32).reshape(6, 10)
+    tensor = framework.put(values)
+    save_file(
+        {"a": tensor, "tied": tensor, "turned": tensor.T, "part": tensor[1:, ::3], "big": values.astype(">i4")},
+        tmp_path,
+    )
+    expected = {"a": values, "tied": values, "turned": values.T, "part": values[1:, ::3], "big": values}
+    assert described(load(tmp_path)) == described(expected)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "options", "error", "message"),
+    [
+        ({"a": np.zeros(2, np.complex128)}, {}, TypeError, '"a".*complex128'),
+        ({"a": np.array([None])}, {}, TypeError, '"a"'),
+        ({"a": 3}, {}, TypeError, "'a' is a int"),
+        ({1: np.zeros(1)}, {}, TypeError, "name"),
+        ({"__metadata__": np.zeros(1)}, {}, ValueError, "__metadata__"),
+        ({}, {"metadata": {"step": 1}}, TypeError, "step"),
+        ({}, {"max_shard_size": 0}, ValueError, "above zero"),
+        ({"a": np.zeros(1)}, {"route": "mapped"}, OSError, "mapped"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_and_the_old_file_stays(tmp_path, tensors, options, error, message):
+    (tmp_path / "old").write_bytes(b"old")
+    with pytest.raises(error, match=message):
+        save_file(tensors, tmp_path / "old", **options)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_save_in_the_background_has_the_values_of_its_call_and_the_last_one_wins(tmp_path, framework):
+    tensor = framework.put(np.full(8 << 20, 1, np.uint8))
+    first = save_file({"a": tensor}, tmp_path / "first", background=True)
+    tensor[...] = 2
+    older = save_file({"a": tensor}, tmp_path / "second", background=True)
+    newer = save_file({"a": tensor[:3]}, tmp_path / "second", background=True)
+    tensor[...] = 3
+    assert [saving.wait().bytes for saving in (first, older, newer)] == [8 << 20, 8 << 20, 3]
+    assert first.done()
+    assert (load(tmp_path / "first")["a"] == 1).all()
+    assert same(load(tmp_path / "second")["a"], [2, 2, 2])
+    with pytest.raises(FileNotFoundError):
+        save_file({}, tmp_path / "no" / "folder", background=True)
+
+
+def test_saves_in_the_background_end_before_the_program_and_a_failure_is_heard(tmp_path):
+    program = """
+gs.checkpoint.save_file({"a": np.ones(4 << 20)}, sys.argv[1] + "/good", background=True)
+gs.checkpoint.save_file({"a": np.ones(1)}, sys.argv[1] + "/bad", background=True, route="mapped")
+"""
+    errors = python(program, tmp_path, stderr=subprocess.PIPE, text=True).communicate()[1]
+    assert f"failed: {tmp_path}/bad" in errors
+    assert gs.checkpoint.load_file(tmp_path / "good", framework="numpy")["a"].sum() == 4 << 20
