@@ -36,6 +36,9 @@ class Host:
     def settle(self) -> None:
         """Waits for the device."""
 
+    def release_cached(self) -> None:
+        """Gives back the memory that the framework's allocator keeps for reuse."""
+
     @cached_property
     def _link_source(self) -> Any:
         return self.random(GIB // 8, 0)
@@ -95,6 +98,9 @@ class Gpu(Host):
 
     def settle(self) -> None:
         self.torch.cuda.synchronize()
+
+    def release_cached(self) -> None:
+        self.torch.cuda.empty_cache()
 
     @cached_property
     def _link_source(self) -> Any:

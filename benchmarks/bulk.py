@@ -152,13 +152,7 @@ def write(rig: Rig) -> Result:
         finally:
             path.unlink(missing_ok=True)
 
-    def ceiling(number: int) -> Sample:
-        os.sync()
-        return Sample(4 * quarter(number).seconds)
-
-    path.unlink(missing_ok=True)
-    # To save time the ceiling writes a quarter as much. A drive's burst cache can only make that look faster.
-    quarter = disk.ceiling(rig, "write", path, size // 4)
+    ceiling = disk.write_ceiling(rig, path, size)
     contenders = {US: partial(save, ours), "KvikIO": peers.kvikio() and partial(save, theirs), "disk": ceiling}
     result = Result(in_turn(rig.rounds, contenders), size)
     result.speed("KvikIO", floor=0.9)

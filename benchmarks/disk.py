@@ -1,5 +1,6 @@
 """The disk's ceiling: io_uring with O_DIRECT, to or from host memory, at its best block size and depth."""
 
+import os
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -24,3 +25,15 @@ def ceiling(rig: Rig, direction: str, path: Path, size: int) -> Callable[[int], 
 
     best = min(SHAPES, key=lambda shape: run(min(size, 256 << 20), *shape))
     return lambda _: Sample(run(size, *best))
+
+
+def write_ceiling(rig: Rig, path: Path, size: int) -> Callable[[int], Sample]:
+    """To save time it writes a quarter of `size`. A drive's burst cache can only make that look faster."""
+
+    def turn(number: int) -> Sample:
+        os.sync()
+        return Sample(4 * quarter(number).seconds)
+
+    path.unlink(missing_ok=True)
+    quarter = ceiling(rig, "write", path, size // 4)
+    return turn
