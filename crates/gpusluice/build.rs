@@ -13,5 +13,14 @@ fn main() -> std::io::Result<()> {
         }
     }
     build.compile("gpusluice_kernels");
-    Ok(())
+    build_trial()
+}
+
+/// The small program that tries libcufile's driver, which the library carries inside itself.
+fn build_trial() -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=src/cufile/trial.c");
+    let program = std::path::Path::new(&std::env::var_os("OUT_DIR").unwrap_or_default()).join("cufile-trial");
+    let mut compiler = cc::Build::new().debug(false).opt_level_str("s").get_compiler().to_command();
+    let status = compiler.args(["src/cufile/trial.c", "-s", "-ldl", "-o"]).arg(program).status()?;
+    if status.success() { Ok(()) } else { Err(std::io::Error::other(format!("compiling trial.c: {status}"))) }
 }

@@ -13,7 +13,7 @@ mod writes;
 
 use std::path::PathBuf;
 
-use gpusluice::{Device, DeviceChoice, Error, FileOptions, Memory, Result, RouteRequest};
+use gpusluice::{Device, DeviceChoice, Error, FileOptions, Memory, Policy, Result, RouteRequest};
 
 pub use report::{Ceiling, Ceilings, Measurement, Medium, Report, Skipped, State, Target};
 
@@ -58,6 +58,8 @@ pub struct Settings {
     pub route: RouteRequest,
     /// The budget for pinned pages.
     pub pinned: Option<u64>,
+    /// Judges every call. A route that it excludes is skipped, unless `route` names it.
+    pub policy: Option<Policy>,
     /// The runs behind each median. Without a number: five, or three where they are slow.
     pub runs: Option<u32>,
 }
@@ -75,6 +77,7 @@ impl Default for Settings {
             device: DeviceChoice::Auto,
             route: RouteRequest::Auto,
             pinned: None,
+            policy: None,
             runs: None,
         }
     }
@@ -154,7 +157,7 @@ impl Bench<'_> {
     }
 
     fn options(&self, route: RouteRequest) -> FileOptions {
-        let options = FileOptions::new().route(route);
+        let options = self.settings.policy.iter().cloned().fold(FileOptions::new().route(route), FileOptions::policy);
         match self.settings.pinned {
             Some(pinned) => options.pinned(pinned),
             None => options,

@@ -54,6 +54,9 @@ impl Bench<'_> {
                         reason: format!("{detail} ({reason})"),
                     });
                 }
+                excluded @ ErrorKind::Excluded(_) if requested != self.settings.route => {
+                    report.skipped.push(Skipped { work: work.into(), requested, reason: excluded.to_string() });
+                }
                 _ => return Err(error),
             },
         }

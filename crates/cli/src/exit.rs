@@ -42,7 +42,11 @@ impl Failure {
 
 impl From<gpusluice::Error> for Failure {
     fn from(error: gpusluice::Error) -> Self {
-        if matches!(error.kind(), ErrorKind::Invalid(_)) { Self::wrong_call(error) } else { Self::failed(error) }
+        match error.kind() {
+            ErrorKind::Invalid(_) => Self::wrong_call(error),
+            ErrorKind::Excluded(_) => Self { status: Status::Excluded, message: error.to_string() },
+            _ => Self::failed(error),
+        }
     }
 }
 

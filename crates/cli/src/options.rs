@@ -2,7 +2,11 @@
 
 use std::path::PathBuf;
 
-use gpusluice::{Device, DeviceChoice, Dtype, FileOptions, LayoutHint, Relay, RouteRequest, TableOptions, parse_size};
+use gpusluice::{
+    Device, DeviceChoice, Dtype, FileOptions, LayoutHint, Policy, Relay, RouteRequest, TableOptions, parse_size,
+};
+
+use crate::stored::PolicyFile;
 
 /// What every command that moves data takes.
 #[derive(Debug, clap::Args)]
@@ -17,14 +21,23 @@ pub(crate) struct Transfer {
     /// The budget for pinned pages [default: half of the available memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(crate) pinned: Option<u64>,
+    /// Judge the run by these rules; one that they exclude ends with status 4
+    #[arg(long, value_name = "FILE", value_parser = PolicyFile::parser())]
+    pub(crate) policy: Option<PolicyFile>,
     /// Save the receipt there, as JSON
     #[arg(long, value_name = "PATH")]
     pub(crate) receipt: Option<PathBuf>,
 }
 
 impl Transfer {
+    /// The rules for each call that the command makes. The others can judge only the whole run.
+    pub(crate) fn policy_for_calls(&self) -> Option<Policy> {
+        self.policy.as_ref().map(|file| file.policy.for_parts())
+    }
+
     pub(crate) fn file_options(&self) -> FileOptions {
-        self.pinned.into_iter().fold(FileOptions::new().route(self.route), FileOptions::pinned)
+        let options = self.pinned.into_iter().fold(FileOptions::new().route(self.route), FileOptions::pinned);
+        self.policy_for_calls().into_iter().fold(options, FileOptions::policy)
     }
 
     pub(crate) fn table_options(&self) -> TableOptions {

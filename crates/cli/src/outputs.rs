@@ -6,12 +6,14 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::sync::Once;
 
-use gpusluice::{Error, Receipt, Save};
+use gpusluice::provenance::Outcome as Judged;
+use gpusluice::{Error, ErrorKind, Policy, Receipt, Save};
 use serde::Serialize;
 use signal_hook::iterator::Signals;
 
 use crate::console::Console;
 use crate::exit::{Failure, Outcome, Status};
+use crate::options::Transfer;
 
 const STANDARD_OUTPUT: &str = "/dev/stdout";
 
@@ -21,17 +23,25 @@ pub(crate) struct Outputs<'a> {
     /// Every file that the command uses so far, none of which a further output may replace.
     taken: Vec<&'a Path>,
     receipt: Option<Save>,
+    policy: Option<&'a Policy>,
     stdout_is_taken: bool,
 }
 
 impl<'a> Outputs<'a> {
     pub(crate) fn begin(console: &'a Console, inputs: &[&'a Path], receipt: Option<&'a Path>) -> Outcome<Self> {
-        let mut outputs = Self { console, taken: inputs.to_vec(), receipt: None, stdout_is_taken: false };
+        let mut outputs = Self { console, taken: inputs.to_vec(), receipt: None, policy: None, stdout_is_taken: false };
         // Under --json the result on standard output holds the receipts already.
         if let Some(path) = receipt.filter(|path| !(console.is_json() && is_standard_output(path))) {
             outputs.receipt = Some(outputs.add(path)?);
         }
         Ok(outputs)
+    }
+
+    /// For a command that moves data, with its `--receipt` and its `--policy`.
+    pub(crate) fn of_transfer(console: &'a Console, inputs: &[&'a Path], transfer: &'a Transfer) -> Outcome<Self> {
+        let (path, policy) = transfer.policy.as_ref().map(|file| (file.path.as_path(), &file.policy)).unzip();
+        let outputs = Self::begin(console, &[inputs, path.as_slice()].concat(), transfer.receipt.as_deref())?;
+        Ok(Self { policy, ..outputs })
     }
 
     /// Lets `output` replace `input`, all of whose contents it will hold. Standard output could only write into it.
@@ -56,30 +66,55 @@ impl<'a> Outputs<'a> {
         Ok(Save::begin(path)?)
     }
 
-    /// Puts the files in place and prints the one receipt.
-    pub(crate) fn finish(self, data: Option<Save>, receipt: &Receipt) -> Outcome {
-        self.finish_with(data, [receipt], receipt)
+    /// Gives `receipt` the verdict of the command's policy.
+    pub(crate) fn judge(&self, receipt: &mut Receipt) {
+        if let Some(policy) = self.policy {
+            receipt.verdict = policy.judge(receipt);
+        }
     }
 
-    /// Puts the files in place and prints `result`.
+    /// Judges the run, puts the files in place and prints the one receipt. An excluded run leaves only that.
+    pub(crate) fn conclude(self, data: Option<Save>, run: gpusluice::Result<Receipt>) -> Outcome {
+        let mut receipt = run.or_else(|error| match error.kind() {
+            ErrorKind::Excluded(receipt) => Ok((**receipt).clone()),
+            _ => Err(error),
+        })?;
+        // One that was stopped beforehand has no figures, and its verdict says why.
+        if receipt.bytes > 0 || receipt.verdict.outcome != Judged::Exclude {
+            self.judge(&mut receipt);
+        }
+        self.finish_with(data, [&receipt], &receipt)
+    }
+
+    /// Puts the files in place and prints `result`. Warns of a receipt that is flagged or excluded.
     pub(crate) fn finish_with<'r>(
         self,
         data: Option<Save>,
         receipts: impl IntoIterator<Item = &'r Receipt>,
         result: &(impl Serialize + Display),
     ) -> Outcome {
+        let receipts = Vec::from_iter(receipts);
+        let gravest = receipts.iter().copied().max_by_key(|receipt| receipt.verdict.outcome);
+        let is_excluded = gravest.is_some_and(|receipt| receipt.verdict.outcome == Judged::Exclude);
         // Everything is written before anything is committed, so that a full disk changes no file.
         if let Some(save) = &self.receipt {
-            let lines: String = receipts.into_iter().map(|receipt| receipt.to_json() + "\n").collect();
+            let lines: String = receipts.iter().map(|receipt| receipt.to_json() + "\n").collect();
             save.file().write_all(lines.as_bytes()).map_err(|error| save.blame(Error::io("write to it", error)))?;
         }
-        data.into_iter().chain(self.receipt).try_for_each(Save::commit)?;
+        data.filter(|_| !is_excluded).into_iter().chain(self.receipt).try_for_each(Save::commit)?;
         if self.stdout_is_taken {
             self.console.aside(result);
         } else {
             self.console.result(result, result)?;
         }
-        Ok(Status::Done)
+        match gravest {
+            Some(receipt) if is_excluded => Err(Error::from(ErrorKind::Excluded(Box::new(receipt.clone()))).into()),
+            Some(Receipt { verdict, .. }) if verdict.outcome == Judged::Flag => {
+                self.console.error(format_args!("warning: flagged by the policy: {}", verdict.reasons.join("; ")));
+                Ok(Status::Done)
+            }
+            _ => Ok(Status::Done),
+        }
     }
 }
 

@@ -1,14 +1,24 @@
 //! The receipts and policies that commands are given.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use gpusluice::provenance::ReceiptFileError;
 use gpusluice::{Policy, Receipt};
 
 use crate::exit::{Failure, Outcome};
 
-pub(crate) fn policy(path: &Path) -> Outcome<Policy> {
-    Policy::load(path).map_err(|error| Failure::failed(format_args!("{}: {error}", path.display())))
+/// The value of `--policy`. It is read with the arguments, so that a wrong one costs no work.
+#[derive(Clone, Debug)]
+pub(crate) struct PolicyFile {
+    pub(crate) path: PathBuf,
+    pub(crate) policy: Policy,
+}
+
+impl PolicyFile {
+    pub(crate) fn parser() -> impl TypedValueParser<Value = Self> {
+        PathBufValueParser::new().try_map(|path| Policy::load(&path).map(|policy| Self { path, policy }))
+    }
 }
 
 /// The receipts in a file, each with a name that tells it from the others there; `-` is standard input.

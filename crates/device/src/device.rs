@@ -138,6 +138,14 @@ impl Device {
         }
     }
 
+    /// Runs `calls` into another CUDA library with this device's context current.
+    pub fn with_context<T>(self, calls: impl FnOnce() -> T) -> Result<T> {
+        match self {
+            Self::Cpu => Ok(calls()),
+            Self::Cuda(gpu) => gpu.with(|| Ok(calls())),
+        }
+    }
+
     /// Loads `kernel` now. Otherwise its first launch does, and waits for every running kernel.
     pub fn preload(self, kernel: &'static Kernel) -> Result<()> {
         match self {

@@ -6,9 +6,12 @@ mod budget;
 mod buffer;
 mod bulk;
 pub mod checkpoint;
+#[doc(hidden)]
+pub mod cufile;
 mod diagnose;
 mod error;
 mod inode;
+mod judging;
 mod kernels;
 mod mode;
 mod pinning;

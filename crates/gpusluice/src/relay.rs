@@ -114,13 +114,22 @@ impl Relay {
         };
         let mut receipt = part(0)?;
         for done in (window.len() as u64..bytes).step_by(window.len()) {
-            receipt.merge(&part(done)?);
+            let next = part(done).map_err(|error| excluded_with(&receipt, error))?;
+            receipt.merge(&next);
         }
         if let Some(Sink { save, file: Some(file) }) = sink {
             file.close().map_err(|error| save.blame(error))?;
         }
         Ok(receipt)
     }
+}
+
+/// Where a later window is excluded, the error's receipt must account for the `earlier` ones too.
+fn excluded_with(earlier: &Receipt, error: Error) -> Error {
+    let ErrorKind::Excluded(last) = error.kind() else { return error };
+    let mut whole = Box::new(earlier.clone());
+    whole.merge(last);
+    error.path().into_iter().fold(ErrorKind::Excluded(whole).into(), Error::on)
 }
 
 /// An output that takes device memory. A stream has no `file`, and is fed through the host.

@@ -59,9 +59,9 @@ impl Args {
                 "{folder}: it is a directory; give it as --dir to measure its disk"
             )));
         }
-        let outputs = Outputs::begin(console, self.file.as_deref().as_slice(), self.transfer.receipt.as_deref())?;
+        let outputs = Outputs::of_transfer(console, self.file.as_deref().as_slice(), &self.transfer)?;
         let mut settings = Settings::default();
-        (settings.file, settings.folder) = (self.file.clone(), self.dir);
+        (settings.file, settings.folder) = (self.file.clone(), self.dir.clone());
         settings.pattern = match self.pattern {
             Pattern::Bulk => gpusluice_bench::Pattern::Bulk,
             Pattern::Random => gpusluice_bench::Pattern::Random,
@@ -70,7 +70,12 @@ impl Args {
         settings.state = self.warm.then_some(State::Warm).or(self.cold.then_some(State::Cold));
         (settings.device, settings.route, settings.pinned) =
             (self.transfer.device, self.transfer.route, self.transfer.pinned);
-        let report = progress::stages(|stage| gpusluice_bench::run(&settings, stage))?;
+        settings.policy = self.transfer.policy_for_calls();
+        let mut report = match progress::stages(|stage| gpusluice_bench::run(&settings, stage)) {
+            Ok(report) => report,
+            Err(error) => return outputs.conclude(None, Err(error)),
+        };
+        report.results.iter_mut().for_each(|result| outputs.judge(&mut result.receipt));
         outputs.finish_with(None, report.results.iter().map(|result| &result.receipt), &report)
     }
 }

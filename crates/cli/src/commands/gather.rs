@@ -36,7 +36,7 @@ impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let from_stdin = self.ids == Path::new("-");
         let inputs = [self.table.as_path(), if from_stdin { Path::new("/dev/stdin") } else { &self.ids }];
-        let mut outputs = Outputs::begin(console, &inputs, self.transfer.receipt.as_deref())?;
+        let mut outputs = Outputs::of_transfer(console, &inputs, &self.transfer)?;
         let out = outputs.add(&self.out)?;
         // The ids come first, since opening a large table takes seconds that a typing error should not cost.
         let layout = gpusluice::Layout::of_path(&self.table, &self.raw.hint())?;
@@ -49,11 +49,14 @@ impl Args {
             console.error(format_args!("warning: {} holds no ids, so the output has no rows", self.ids.display()));
         }
         let options = self.transfer.table_options().layout(self.raw.hint());
-        let table = self.cache.into_iter().fold(options, |options, bytes| options.cache(bytes)).open(&self.table)?;
-        let relay = self.window.relay(table.device());
-        let total = layout.row_bytes().saturating_mul(ids.ids().len() as u64);
-        let receipt = progress::bytes("gathering", total, || relay.progress(), || relay.gather(&table, &ids, &out))?;
-        table.close()?;
-        outputs.finish(Some(out), &receipt)
+        let options = self.cache.into_iter().fold(options, |options, bytes| options.cache(bytes));
+        let run = options.open(&self.table).and_then(|table| {
+            let relay = self.window.relay(table.device());
+            let total = layout.row_bytes().saturating_mul(ids.ids().len() as u64);
+            let receipt =
+                progress::bytes("gathering", total, || relay.progress(), || relay.gather(&table, &ids, &out))?;
+            table.close().map(|()| receipt)
+        });
+        outputs.conclude(Some(out), run)
     }
 }

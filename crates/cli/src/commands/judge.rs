@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::console::Console;
 use crate::exit::{Outcome, Status};
-use crate::stored;
+use crate::stored::{self, PolicyFile};
 
 /// Judge stored receipts by a policy
 #[derive(Debug, clap::Args)]
@@ -18,8 +18,8 @@ pub(crate) struct Args {
     #[arg(value_name = "RECEIPT", required = true)]
     receipts: Vec<PathBuf>,
     /// The rules, as TOML
-    #[arg(long, value_name = "FILE")]
-    policy: PathBuf,
+    #[arg(long, value_name = "FILE", value_parser = PolicyFile::parser())]
+    policy: PolicyFile,
 }
 
 /// Still a receipt, so that `report` reads it.
@@ -34,7 +34,7 @@ struct Judgement<'a> {
 
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let policy = stored::policy(&self.policy)?;
+        let policy = &self.policy.policy;
         let (mut gravest, mut any_unread) = (Judged::Accept, false);
         for path in &self.receipts {
             let receipts = stored::receipts(path).inspect_err(|failure| console.error(failure));

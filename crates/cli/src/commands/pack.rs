@@ -31,7 +31,7 @@ impl Args {
         let file = self.transfer.file_options().open(&self.table)?;
         let hint = self.raw.hint();
         let layout = Layout::of_path(&self.table, &hint)?;
-        let mut outputs = Outputs::begin(console, &[&self.table], self.transfer.receipt.as_deref())?;
+        let mut outputs = Outputs::of_transfer(console, &[&self.table], &self.transfer)?;
         // Bytes before a raw table or after any table would not be in the packed one.
         if hint.offset.unwrap_or(0) == 0 && layout.data_offset() + layout.data_bytes() == file.len()? {
             outputs.allow_replacing(&self.table, &self.out);
@@ -39,8 +39,8 @@ impl Args {
         let out = outputs.add(&self.out)?;
         let relay = self.window.relay(Device::open(self.transfer.device)?);
         let pack = || relay.pack(&file, &layout, &out);
-        let receipt = progress::bytes("packing", layout.data_bytes(), || file.progress(), pack)?;
+        let run = progress::bytes("packing", layout.data_bytes(), || file.progress(), pack);
         file.close()?;
-        outputs.finish(Some(out), &receipt)
+        outputs.conclude(Some(out), run)
     }
 }

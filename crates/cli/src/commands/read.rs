@@ -33,13 +33,13 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let file = self.transfer.file_options().open(&self.file)?;
-        let mut outputs = Outputs::begin(console, &[&self.file], self.transfer.receipt.as_deref())?;
+        let mut outputs = Outputs::of_transfer(console, &[&self.file], &self.transfer)?;
         let out = self.out.as_deref().map(|path| outputs.add(path)).transpose()?;
         let size = self.size.unwrap_or(file.len()?.saturating_sub(self.offset));
         let relay = self.window.relay(Device::open(self.transfer.device)?);
         let read = || relay.read(&file, self.offset..self.offset.saturating_add(size), out.as_ref());
-        let receipt = progress::bytes("reading", size, || file.progress(), read)?;
+        let run = progress::bytes("reading", size, || file.progress(), read);
         file.close()?;
-        outputs.finish(out, &receipt)
+        outputs.conclude(out, run)
     }
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::console::Console;
 use crate::exit::Outcome;
 use crate::outputs::Outputs;
-use crate::stored;
+use crate::stored::{self, PolicyFile};
 
 /// Compare stored receipts on one self-contained HTML page
 #[derive(Debug, clap::Args)]
@@ -23,8 +23,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PAGE.html")]
     out: PathBuf,
     /// Show this policy's verdicts, in place of the stored ones
-    #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", value_parser = PolicyFile::parser())]
+    policy: Option<PolicyFile>,
     /// The page's heading
     #[arg(long, default_value = "gpusluice report")]
     title: String,
@@ -47,15 +47,14 @@ impl fmt::Display for Written {
 
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let policy = self.policy.as_deref().map(stored::policy).transpose()?;
         let mut runs = Vec::new();
         for path in &self.receipts {
             runs.extend(stored::receipts(path)?.into_iter().map(|(name, receipt)| Run::new(name, receipt)));
         }
-        if let Some(policy) = policy {
+        if let Some(PolicyFile { policy, .. }) = &self.policy {
             runs.iter_mut().for_each(|run| run.receipt.verdict = policy.judge(&run.receipt));
         }
-        let inputs = self.receipts.iter().chain(&self.policy).map(PathBuf::as_path);
+        let inputs = self.receipts.iter().chain(self.policy.iter().map(|file| &file.path)).map(PathBuf::as_path);
         let inputs: Vec<_> =
             inputs.map(|path| if path == Path::new("-") { Path::new("/dev/stdin") } else { path }).collect();
         let mut outputs = Outputs::begin(console, &inputs, None)?;

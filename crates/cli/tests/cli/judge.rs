@@ -78,6 +78,6 @@ fn a_file_that_cannot_be_read_fails_the_call_and_the_others_are_still_judged() {
         assert!(complaint.contains(words), "{complaint}");
     }
     sandbox.write("typo.toml", POLICY.replace("nvfs", "nvf"));
-    sandbox.refuses("judge direct.json --policy typo.toml", 1, &["typo.toml: line 2", "did you mean \"nvfs\"?"]);
+    sandbox.refuses("judge direct.json --policy typo.toml", 2, &["typo.toml", "line 2", "did you mean \"nvfs\"?"]);
     sandbox.refuses("judge direct.json", 2, &["--policy"]);
 }

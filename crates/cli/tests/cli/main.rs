@@ -1,12 +1,16 @@
 //! The real command, run as users run it. `GPUSLUICE` names another build of it, such as one on another machine.
 
 mod bench;
+mod cufile;
 mod doctor;
 mod explain;
 mod gather;
 mod judge;
+#[path = "../../../gpusluice/tests/cufile/libraries.rs"]
+mod libraries;
 mod outputs;
 mod pack;
+mod policy;
 mod read;
 mod report;
 mod sandbox;

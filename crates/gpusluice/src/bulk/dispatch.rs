@@ -12,6 +12,7 @@ use gpusluice_device::{Backoff, PerProcess};
 use parking_lot::{Condvar, Mutex};
 
 use super::board::{Board, Presence};
+use super::cufile_job::HandedOver;
 use super::lane::panicked;
 use super::open::Open;
 use super::request::Request;
@@ -83,6 +84,8 @@ pub(super) struct Queued {
     pub(super) request: Request,
     pub(super) buffer: Buffer<'static>,
     pub(super) held: Option<Held>,
+    /// Present where libcufile does the moving, before the kernel arrives.
+    pub(super) handed_over: Option<HandedOver>,
     pub(super) gate: Gate,
 }
 
@@ -92,11 +95,15 @@ impl Queued {
     }
 
     fn run(self) {
-        let Self { path, open, request, buffer, held, gate } = self;
+        let Self { path, open, request, buffer, held, handed_over, gate } = self;
         let transfer = Transfer { open: &open, request: &request, gate: Some(&gate), held: held.as_ref() };
-        let result = gate
-            .keep_open()
-            .and_then(|()| catch_unwind(AssertUnwindSafe(|| transfer.run())).unwrap_or_else(|_| Err(panicked())));
+        let work = || match handed_over {
+            // SAFETY: this runs only once the gate has been found open.
+            Some(calls) => unsafe { calls.finish(&open, &request) },
+            None => transfer.run(),
+        };
+        let result =
+            gate.keep_open().and_then(|()| catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(panicked())));
         // Host memory is filled without the kernel, which may have let later work go ahead too early.
         let result = result.and_then(|receipt| match request.place {
             Place::Host => gate.keep_open().map(|()| receipt),
@@ -134,10 +141,15 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
 }
 
 /// Takes a job whose kernel is about to be launched. It must come first, since a launch may wait for its kernel's end.
-pub(super) fn expect(job: Queued) -> Result<()> {
+/// If it cannot be taken, `before_dropping` runs first.
+pub(super) fn expect(job: Queued, before_dropping: impl FnOnce()) -> Result<()> {
     let mut state = DISPATCHER.get().state.lock();
-    if !state.is_watched {
-        spawn(watch).map_err(|error| Error::io("start a thread", error))?;
+    if !state.is_watched
+        && let Err(error) = spawn(watch)
+    {
+        drop(state);
+        before_dropping();
+        return Err(Error::io("start a thread", error));
     }
     state.waiting.push(job);
     (state.is_watched, state.has_news, state.unfinished) = (true, true, state.unfinished + 1);

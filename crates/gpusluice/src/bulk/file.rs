@@ -215,6 +215,7 @@ impl File {
     fn blocking(&self, direction: Direction, buffer: &Buffer, ranges: &[ByteRange]) -> Result<Receipt> {
         self.naming(|open| {
             let request = self.request(open, direction, buffer, ranges)?;
+            open.admit(&request)?;
             self.wait_for_turn(&request, buffer)?;
             let receipt = Transfer { open, request: &request, gate: None, held: None }.run();
             release_retired();
@@ -242,6 +243,7 @@ impl File {
     ) -> Result<Job> {
         self.naming(|open| {
             let request = self.request(open, direction, &buffer, ranges)?;
+            open.admit(&request)?;
             let job = Job::queue(self.path.clone(), open.clone(), request, buffer, stream)?;
             let mut jobs = self.jobs.lock();
             // Only when the list would grow, so that queueing stays cheap however many are waiting.

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use gpusluice_device::{Event, PerProcess, Process, Stream};
 use parking_lot::Mutex;
 
 use super::board::Board;
+use super::cufile_job::{Unaudited, hand_over};
 use super::dispatch::{Gate, Outcome, Queued, all_end_within, expect};
 use super::open::Open;
 use super::request::{Direction, Request, bytes_of};
@@ -44,6 +45,8 @@ struct Ticket {
     process: Process,
     direction: Direction,
     hull: Range<u64>,
+    /// For a job of libcufile's: how to complete its receipt, and the result of that.
+    audit: Option<(Unaudited, Arc<Path>, OnceLock<Result<Receipt>>)>,
 }
 
 impl Job {
@@ -63,20 +66,21 @@ impl Job {
         }
         refuse_capture(stream)?;
         let held = (open.options.route == RouteRequest::Mapped).then(|| pin_all(&open, &request)).transpose()?;
-        let mut blocks = 1;
-        if request.place != Place::Host {
+        let (mut blocks, is_handed_over) = (1, open.hands_over_all(&request));
+        if request.place != Place::Host && !is_handed_over {
             let bytes = bytes_of(&request.pieces);
             let tasks = (bytes.div_ceil(task_bytes(bytes, CALL_SLOTS)) as usize)
                 .max(request.pieces.len().div_ceil(MOST_PIECES));
             blocks = tasks.clamp(1, open.threads());
             open.staging().pool(device, Use::Fed).grow(tasks.clamp(1, CALL_SLOTS))?;
         }
-        let ticket = Ticket {
+        let mut ticket = Ticket {
             outcome: Arc::default(),
             after: Arc::new(Event::new(device)?),
             process: Process::current(),
             direction: request.direction,
             hull: request.hull.clone(),
+            audit: None,
         };
         let gate = Gate {
             board: Board::take(device, blocks)?,
@@ -84,8 +88,14 @@ impl Job {
             outcome: ticket.outcome.clone(),
         };
         let launch = gate.board.launcher(gate.deadline);
-        expect(Queued { path, open, request, buffer: buffer.without_stream(), held, gate })?;
+        let (handed_over, unaudited) = is_handed_over.then(|| hand_over(&open, &request, stream)).transpose()?.unzip();
+        ticket.audit = unaudited.map(|unaudited| (unaudited, path.clone(), OnceLock::new()));
+        let job = Queued { path, open, request, buffer: buffer.without_stream(), held, handed_over, gate };
+        // A job that cannot start lets its buffer go, which libcufile's calls must not outlast.
+        let drain = || _ = is_handed_over.then(|| stream.synchronize());
+        expect(job, drain)?;
         launch(stream).inspect_err(|error| {
+            drain();
             ticket.outcome.was_reported.store(true, Relaxed);
             let _ = ticket.outcome.device_failure.set(error.clone());
         })?;
@@ -137,7 +147,7 @@ impl Job {
         loop {
             let left = time.saturating_sub(started.elapsed());
             if let Some(result) = self.0.outcome.wait_for(left.min(HEALTH_CHECK)) {
-                return Some(result);
+                return Some(self.audited(result));
             }
             check_health(&self.0.outcome, &self.0.after);
             if left.is_zero() {
@@ -146,11 +156,16 @@ impl Job {
         }
     }
 
+    fn audited(&self, result: Result<Receipt>) -> Result<Receipt> {
+        let Some((unaudited, path, audited)) = &self.0.audit else { return result };
+        audited.get_or_init(|| unaudited.complete(result?).map_err(|error| error.on(path))).clone()
+    }
+
     /// Whether its file can forget it: it went well, or its error has been seen, or it is another process's.
     pub(super) fn is_settled(&self) -> bool {
         !self.0.process.is_current()
             || self.0.outcome.was_reported.load(Relaxed)
-            || matches!(self.0.outcome.wait_for(Duration::ZERO), Some(Ok(_)))
+            || matches!(self.0.outcome.wait_for(Duration::ZERO).map(|result| self.audited(result)), Some(Ok(_)))
     }
 
     /// Whether it must come before `request`: one of the two writes where the other works.

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::FileOptions;
 use super::board::MOST_LANES;
 use super::chunks::Chunks;
+use super::handover::Handover;
 use super::staging::Staging;
 use crate::account::provenance_of;
 use crate::inode::{Shared, Version};
@@ -30,6 +31,7 @@ pub(super) struct Open {
     pub(super) chunks: Chunks,
     /// Bytes moved so far.
     pub(super) progress: Arc<AtomicU64>,
+    pub(super) handover: Handover,
     direct: OnceLock<std::result::Result<Direct, Refusal>>,
     view: Mutex<Option<Arc<Mapping>>>,
     own_staging: Option<Staging>,
@@ -43,8 +45,12 @@ impl Open {
             RouteRequest::Mapped if matches!(options.mode, Mode::Create | Mode::CreateNew) => {
                 return Err(Self::mapped_cannot_write());
             }
-            RouteRequest::Auto | RouteRequest::Mapped | RouteRequest::Buffered | RouteRequest::Odirect => {}
-            _ => return refused("unsupported-route", "a File takes auto, mapped, buffered or odirect"),
+            RouteRequest::Auto
+            | RouteRequest::Mapped
+            | RouteRequest::Buffered
+            | RouteRequest::Odirect
+            | RouteRequest::Cufile => {}
+            _ => return refused("unsupported-route", "a File takes auto, mapped, buffered, odirect or cufile"),
         }
         if options.threads == Some(0) || options.deadline.is_zero() {
             return Err(Error::invalid("the threads and the deadline must be above zero"));
@@ -59,15 +65,19 @@ impl Open {
             residency: Residency::of(&file),
             chunks: Chunks::new(options.pinned),
             progress: Arc::default(),
+            handover: Handover::default(),
             direct: OnceLock::new(),
             view: Mutex::default(),
             own_staging: options.staging.map(Staging::of_bytes),
             provenance: Mutex::default(),
             file,
         };
-        if options.route == RouteRequest::Odirect
-            && let Err(refusal) = open.direct()
-        {
+        let refusal = match options.route {
+            RouteRequest::Odirect => open.direct().err(),
+            RouteRequest::Cufile => open.handle().err(),
+            _ => None,
+        };
+        if let Some(refusal) = refusal {
             if !existed {
                 let _ = std::fs::remove_file(path);
             }
@@ -75,6 +85,9 @@ impl Open {
         }
         if options.mode == Mode::Create && existed {
             crate::volume::refuse_to_change(open.shared.inode)?;
+            if open.version()?.stamp.len > 0 {
+                open.admit_writes()?;
+            }
             open.shared.changing(|| open.file.set_len(0)).map_err(|error| Error::io("empty it", error))?;
         }
         Ok(open)

@@ -1,9 +1,10 @@
 //! The settings of a [`File`].
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{File, Mode, Result, RouteRequest};
+use crate::{File, Mode, Policy, Result, RouteRequest};
 
 /// How to open a [`File`].
 #[derive(Clone, Debug)]
@@ -11,6 +12,7 @@ use crate::{File, Mode, Result, RouteRequest};
 pub struct FileOptions {
     pub(super) mode: Mode,
     pub(crate) route: RouteRequest,
+    pub(super) policy: Option<Arc<Policy>>,
     pub(super) pinned: Option<u64>,
     pub(super) staging: Option<u64>,
     pub(super) threads: Option<usize>,
@@ -24,6 +26,7 @@ impl Default for FileOptions {
         Self {
             mode: Mode::Read,
             route: RouteRequest::Auto,
+            policy: None,
             pinned: None,
             staging: None,
             threads: None,
@@ -47,6 +50,12 @@ impl FileOptions {
     /// A named route is used, or the call fails with the reason.
     pub fn route(self, route: RouteRequest) -> Self {
         Self { route, ..self }
+    }
+
+    /// Judges every call. One that is excluded fails with [`ErrorKind::Excluded`](crate::ErrorKind::Excluded), before
+    /// it moves data where that is certain. One that is flagged says so in its receipt.
+    pub fn policy(self, policy: impl Into<Arc<Policy>>) -> Self {
+        Self { policy: Some(policy.into()), ..self }
     }
 
     /// The most bytes of the page cache to keep pinned; by default [`default_pinned_budget`](crate::default_pinned_budget).

@@ -41,7 +41,7 @@ pub(super) struct Cached {
 const ALL: Option<Share> = Some(Share { resident: 1.0, estimated: false });
 
 impl Cached {
-    fn count(&mut self, bytes: u64, share: Option<Share>) {
+    pub(super) fn count(&mut self, bytes: u64, share: Option<Share>) {
         self.add(share.map_or(Self { unknown: true, ..Self::default() }, |Share { resident, estimated }| Self {
             bytes: bytes as f64 * resident,
             estimated,

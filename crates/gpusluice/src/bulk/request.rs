@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use gpusluice_provenance::Operation;
+
 use crate::{Buffer, Error, ErrorKind, Place, Result};
 
 /// One range of a list. All three are in bytes, at any alignment.
@@ -16,33 +18,37 @@ pub struct ByteRange {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
+pub(crate) enum Direction {
     Read,
     Write,
 }
 
 impl Direction {
-    pub(super) fn failed(self, bytes: Range<u64>, error: impl Into<std::io::Error>) -> Error {
+    pub(super) fn operation(self) -> Operation {
+        if self == Self::Read { Operation::Read } else { Operation::Write }
+    }
+
+    pub(crate) fn failed(self, bytes: Range<u64>, error: impl Into<std::io::Error>) -> Error {
         Error::io(format!("{} bytes {bytes:?}", if self == Self::Read { "read" } else { "write" }), error)
     }
 }
 
 /// Bytes that are contiguous both in the file and in memory. Never empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Piece {
-    pub(super) file: u64,
+pub(crate) struct Piece {
+    pub(crate) file: u64,
     /// An address, not an offset.
-    pub(super) memory: u64,
-    pub(super) len: u64,
+    pub(crate) memory: u64,
+    pub(crate) len: u64,
 }
 
 impl Piece {
-    pub(super) fn end(self) -> u64 {
+    pub(crate) fn end(self) -> u64 {
         self.file + self.len
     }
 
     /// The part that lies in `span` of the file.
-    pub(super) fn within(self, span: Range<u64>) -> Option<Self> {
+    pub(crate) fn within(self, span: Range<u64>) -> Option<Self> {
         let (file, end) = (self.file.max(span.start), self.end().min(span.end));
         (file < end).then(|| Self { file, memory: self.memory + (file - self.file), len: end - file })
     }

@@ -16,10 +16,7 @@ pub(super) fn with_room(
     old_len: u64,
     write: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    // The kernel would answer this with SIGXFSZ.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| request.hull.end > limit) {
-        return Err(Direction::Write.failed(request.hull.clone(), Errno::FBIG));
-    }
+    require_allowed_size(request)?;
     open.shared.changing(|| {
         let written = {
             let _writing = open.shared.length.read();
@@ -27,6 +24,14 @@ pub(super) fn with_room(
         };
         written.inspect_err(|_| cut_back(open, request, old_len))
     })
+}
+
+/// The kernel would answer a write past the process's limit with SIGXFSZ.
+pub(super) fn require_allowed_size(request: &Request) -> Result<()> {
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| request.hull.end > limit) {
+        return Err(Direction::Write.failed(request.hull.clone(), Errno::FBIG));
+    }
+    Ok(())
 }
 
 fn reserve(open: &Open, request: &Request, old_len: u64) -> Result<()> {

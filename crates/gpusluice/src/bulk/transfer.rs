@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpusluice_device::{Backoff, Device};
 use gpusluice_pagecache::{Direct, page_bytes, reopen};
-use gpusluice_provenance::{Control, Leg, Operation, reason};
+use gpusluice_provenance::{Control, Leg, reason};
 use parking_lot::Mutex;
 
 use super::board::{MAILBOX_DEPTH, MOST_LANES, Presence};
@@ -23,6 +23,7 @@ use super::uring::Uring;
 use super::work::Work;
 use crate::account::{Stopwatch, latency_of};
 use crate::inode::Version;
+use crate::judging::judged;
 use crate::pinning::Refusal;
 use crate::{Place, Receipt, Result, Route, RouteRequest};
 
@@ -40,11 +41,12 @@ pub(super) struct Transfer<'a> {
 }
 
 /// A receipt in the making.
-struct Ledger {
-    receipt: Receipt,
-    latencies: Vec<Duration>,
-    cpu: Duration,
-    fetched: u64,
+pub(super) struct Ledger {
+    pub(super) receipt: Receipt,
+    pub(super) latencies: Vec<Duration>,
+    pub(super) cpu: Duration,
+    pub(super) is_cpu_known: bool,
+    pub(super) fetched: u64,
 }
 
 impl Ledger {
@@ -72,24 +74,28 @@ impl Ledger {
 impl Transfer<'_> {
     pub(super) fn run(self) -> Result<Receipt> {
         let (open, request, watch) = (self.open, self.request, Stopwatch::start());
-        let operation = if request.direction == Direction::Read { Operation::Read } else { Operation::Write };
-        let receipt = Receipt::new(operation, open.options.route, open.provenance(request.place.device()));
-        let mut ledger = Ledger { receipt, latencies: Vec::new(), cpu: Duration::ZERO, fetched: 0 };
+        let receipt =
+            Receipt::new(request.direction.operation(), open.options.route, open.provenance(request.place.device()));
+        let mut ledger = Ledger { receipt, latencies: Vec::new(), cpu: Duration::ZERO, is_cpu_known: true, fetched: 0 };
         let version = open.version()?;
         match request.direction {
             Direction::Read => self.read(version, &mut ledger)?,
             Direction::Write => with_room(open, request, version.stamp.len, || {
                 open.chunks.clear();
+                if open.hands_over_all(request) {
+                    return self.all_by_cufile(&mut ledger);
+                }
                 let unit = open.direct().map_or(0, Direct::block).max(page_bytes());
                 self.carry_out(Plan::write(open, &request.pieces, unit), version, &mut ledger)
             })?,
         }
-        let Ledger { mut receipt, mut latencies, cpu, fetched } = ledger;
+        let Ledger { mut receipt, mut latencies, cpu, is_cpu_known, fetched } = ledger;
         receipt.decomposition.requests = request.ranges;
         receipt.latency = latency_of(&mut latencies);
         receipt.set_fetched(fetched);
         watch.stop(cpu, &mut receipt);
-        Ok(receipt)
+        receipt.cpu_seconds = receipt.cpu_seconds.filter(|_| is_cpu_known);
+        judged(open.options.policy.as_deref(), receipt)
     }
 
     fn read(self, version: Version, ledger: &mut Ledger) -> Result<()> {
@@ -98,6 +104,10 @@ impl Transfer<'_> {
         if self.held.is_some_and(|(pinned_at, _)| *pinned_at != version) {
             let detail = "the file changed between the call and its turn on the stream; use auto";
             return Err(Refusal::new(reason::FILE_CHANGED, detail).into_error(RouteRequest::Mapped));
+        }
+        if open.hands_over_all(request) {
+            let past_the_end = |error| request.require_inside(open.version()?.stamp.len).and(Err(error));
+            return self.all_by_cufile(ledger).or_else(past_the_end);
         }
         let pinning = Pinning {
             file_len: version.stamp.len,
@@ -122,6 +132,12 @@ impl Transfer<'_> {
     }
 
     fn carry_out(self, mut plan: Plan, version: Version, ledger: &mut Ledger) -> Result<()> {
+        if !plan.direct.is_empty()
+            && self.gate.is_none()
+            && let Some(route) = self.open.direct_prospect(self.request)
+        {
+            self.cold_by_cufile(route, &mut plan, ledger)?;
+        }
         if !plan.mapped.is_empty()
             && let Some((refusal, pieces)) = self.mapped(plan.mapped, version, ledger)?
         {

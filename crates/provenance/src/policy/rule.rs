@@ -52,8 +52,7 @@ impl Rule {
             Self::Above(figure, limit) => match figure.of(receipt) {
                 Some(value) if value <= *limit => None,
                 Some(value) => Some(format!("{} is {}", figure.name(), figure.compared(value, *limit))),
-                // An empty read has no such figure.
-                None if receipt.bytes == 0 && !is_unseen(receipt) => None,
+                None if figure.is_moot(receipt) => None,
                 None => Some(format!("{} is not known", figure.name())),
             },
         }
@@ -100,6 +99,12 @@ impl Figure {
             Self::PageCacheShare => receipt.page_cache_share,
             Self::P99Latency => receipt.latency.p99_seconds,
         }
+    }
+
+    /// Whether there is no such figure, rather than one that is not known: nothing moved, or nothing reached storage.
+    fn is_moot(self, receipt: &Receipt) -> bool {
+        let uncounted = if self == Self::PageCacheShare { receipt.bytes_by(Route::GpuCache) } else { 0 };
+        receipt.bytes == uncounted && !is_unseen(receipt)
     }
 
     fn name(self) -> &'static str {

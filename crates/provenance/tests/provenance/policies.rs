@@ -108,6 +108,9 @@ fn route_rules_pass_over_cache_hits_and_fire_on_a_program_without_legs() {
 fn a_call_that_moved_nothing_has_no_figure_to_judge() {
     let empty = |operation| Receipt::new(operation, RouteRequest::Auto, Default::default());
     assert_eq!(policy(STORED).judge(&empty(Operation::Read)).outcome, Accept);
+    let mut hits = run(&[(GpuCache, Gpu)]);
+    hits.page_cache_share = None;
+    assert_eq!(policy(STORED).judge(&hits).outcome, Accept);
     assert_eq!(policy(STORED).judge(&empty(Operation::Run)).reasons.len(), 4);
 }
 
