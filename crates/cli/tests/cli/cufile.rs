@@ -1,5 +1,6 @@
 //! `--route cufile`, on the double and, where there is a GPU, on NVIDIA's library.
 
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{Command, Output};
 
@@ -8,12 +9,16 @@ use serde_json::{Value, json};
 use crate::libraries::{Udev, double, real, with_udev};
 use crate::sandbox::{Sandbox, program, random, text};
 
+const FORCE: &str = "CUFILE_FORCE_COMPAT_MODE";
 const NVFS: &str = "[exclude]\nroutes_other_than = ['nvfs']";
 
-/// The command, on `library`, with a `/run` of its own. Compat mode is forced, so that every machine stages.
+/// The command, on `library`, with a `/run` of its own. Compat mode is forced on a machine that might not stage.
 fn on(library: &Path, udev: Udev, sandbox: &Sandbox, args: &str) -> Option<Command> {
     let mut command = with_udev(udev, sandbox.root(), program())?;
-    command.args(args.split(' ')).env("GPUSLUICE_LIBCUFILE", library).env("CUFILE_FORCE_COMPAT_MODE", "true");
+    command.args(args.split(' ')).env("GPUSLUICE_LIBCUFILE", library);
+    if ["/sys/module/nvidia_fs", "/sys/class/nvme/nvme0"].iter().any(|path| Path::new(path).exists()) {
+        command.env(FORCE, "true");
+    }
     Some(command)
 }
 
@@ -74,45 +79,90 @@ fn a_refusal_for_want_of_udev_names_it() {
     assert!(complaint.contains("(no-udev)") && complaint.contains("/run/udev"), "{complaint}");
 }
 
+/// Runs `test` for all the real libraries at once, on a file of `bytes`.
+fn on_each_real(bytes: usize, test: impl Fn(&Path, &Sandbox) + Sync) {
+    let each = |library: &Path| {
+        let sandbox = Sandbox::new();
+        sandbox.write("data", random(bytes));
+        sandbox.write("nvfs.toml", NVFS);
+        if with_udev(Udev::Entry, sandbox.root(), "true").is_some() {
+            test(library, &sandbox);
+            assert!(!sandbox.path("cufile.log").exists());
+        }
+    };
+    let libraries = real();
+    std::thread::scope(|scope| libraries.iter().for_each(|library| _ = scope.spawn(|| each(library))));
+}
+
+/// The doctor's report on the data, and the codes of what blocks a route.
+fn diagnosis(library: &Path, udev: Udev, sandbox: &Sandbox) -> (Value, Vec<Value>) {
+    let report = ends(&mut on(library, udev, sandbox, "doctor data --json").unwrap(), 0).0;
+    let blockers = report["findings"].as_array().unwrap().iter().filter(|finding| finding["severity"] == "blocks");
+    (report["routes"].clone(), blockers.map(|finding| finding["code"].clone()).collect())
+}
+
+/// `auto` on cold data, told that a direct route exists.
+fn hopeful_read(library: &Path, udev: Udev, sandbox: &Sandbox) -> Value {
+    let file = std::fs::File::open(sandbox.path("data")).unwrap();
+    file.sync_all().unwrap();
+    // SAFETY: advice on a descriptor that is open.
+    assert_eq!(unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) }, 0);
+    let mut read = on(library, udev, sandbox, "read data --out copy --json").unwrap();
+    let receipt = ends(read.env("GPUSLUICE_ASSUME_DIRECT", "1"), 0).0;
+    assert!(sandbox.read("copy") == sandbox.read("data"));
+    eprintln!("{} {}", receipt["legs"], receipt["fallbacks"]);
+    receipt
+}
+
 #[test]
-fn real_libcufile_counts_256_staged_reads_in_a_gibibyte_and_needs_udev() {
-    let (libraries, sandbox) = (real(), Sandbox::new());
-    if libraries.is_empty() {
-        return;
-    }
-    sandbox.write("data", random(1 << 30));
-    sandbox.write("nvfs.toml", NVFS);
-    for library in &libraries {
-        let run = |udev, args| on(library, udev, &sandbox, args);
-        let Some(mut read) = run(Udev::Entry, "read data --route cufile --receipt staged.json --json") else { return };
-        let receipt = ends(&mut read, 0).0;
+fn real_libcufile_counts_256_staged_reads_in_a_gibibyte_as_the_doctor_expects() {
+    on_each_real(1 << 30, |library, sandbox| {
+        let run = |args| on(library, Udev::Entry, sandbox, args).unwrap();
+        let receipt = ends(&mut run("read data --route cufile --receipt staged.json --json"), 0).0;
         eprintln!("{receipt}");
         let leg = json!({"route": "cufile-posix", "control": "host", "bytes": 1 << 30, "operations": 256, "evidence": "reported"});
         assert_eq!(receipt["legs"], json!([leg]));
         assert_eq!(receipt["decomposition"], json!({"requests": 1, "tasks": 256, "task_bytes": 4 << 20}));
-        assert_eq!(receipt["fallbacks"][0]["reason"], "compat-forced");
         ends(&mut sandbox.command("judge staged.json --policy nvfs.toml"), 4);
-        let demanding = ends(&mut run(Udev::Entry, "read data --route cufile --policy nvfs.toml --json").unwrap(), 4);
-        assert_eq!(demanding.0["bytes"], 0);
 
-        let complaint = ends(&mut run(Udev::Nothing, "read data --route cufile").unwrap(), 1).1;
+        let (routes, blockers) = diagnosis(library, Udev::Entry, sandbox);
+        assert_eq!((&routes["nvfs"]["possible"], &routes["cufile-posix"]["possible"]), (&json!(false), &json!(true)));
+        assert!(blockers.contains(&receipt["fallbacks"][0]["reason"]), "{blockers:?}");
+
+        let mut demanding = run("read data --route cufile --policy nvfs.toml --json");
+        assert_eq!(ends(&mut demanding, 4).0["bytes"], 0);
+        assert_eq!(ends(demanding.env("GPUSLUICE_ASSUME_DIRECT", "1"), 4).0["legs"], json!([leg]));
+    });
+}
+
+#[test]
+fn real_libcufile_is_left_by_auto_once_it_has_staged() {
+    on_each_real(32 << 20, |library, sandbox| {
+        let legs = &hopeful_read(library, Udev::Entry, sandbox)["legs"];
+        assert_eq!([&legs[0]["route"], &legs[1]["route"]], ["cufile-posix", "odirect"]);
+        assert_eq!([&legs[0]["bytes"], &legs[1]["bytes"]], [4 << 20, 28 << 20]);
+    });
+}
+
+#[test]
+fn real_libcufile_needs_udev_as_the_doctor_expects_and_auto_does_not() {
+    on_each_real(32 << 20, |library, sandbox| {
+        let run = |args| on(library, Udev::Nothing, sandbox, args).unwrap();
+        let complaint = ends(&mut run("read data --route cufile"), 1).1;
         eprintln!("{complaint}");
         assert!(complaint.contains("(no-udev)"));
-        let mut auto = run(Udev::Nothing, "read data --json").unwrap();
-        let auto = ends(auto.env_remove("CUFILE_FORCE_COMPAT_MODE"), 0).0;
-        assert_eq!((&auto["bytes"], &auto["cufile"]), (&json!(1 << 30), &Value::Null));
-        assert!(!sandbox.path("cufile.log").exists());
-    }
+        let (routes, blockers) = diagnosis(library, Udev::Nothing, sandbox);
+        assert!(routes["cufile-posix"]["possible"] == false && blockers.contains(&json!("no-udev")), "{routes}");
+
+        let auto = ends(run("read data --json").env_remove(FORCE), 0).0;
+        assert_eq!((&auto["bytes"], &auto["cufile"]), (&json!(32 << 20), &Value::Null));
+        assert_eq!(hopeful_read(library, Udev::Nothing, sandbox)["fallbacks"][0]["reason"], "no-udev");
+    });
 }
 
 #[test]
 fn real_libcufile_lets_the_process_exit_cleanly_fifty_times() {
-    let sandbox = Sandbox::new();
-    sandbox.write("data", random(4096));
-    for library in real() {
-        let read = || on(&library, Udev::Entry, &sandbox, "read data --route cufile --json");
-        if read().is_some() {
-            fifty_times(&sandbox, || read().unwrap());
-        }
-    }
+    on_each_real(4096, |library, sandbox| {
+        fifty_times(sandbox, || on(library, Udev::Entry, sandbox, "read data --route cufile --json").unwrap());
+    });
 }
