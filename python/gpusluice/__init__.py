@@ -7,10 +7,23 @@ import atexit
 import os
 
 from gpusluice import _native, checkpoint
-from gpusluice._native import File, Job, Receipt, open, pinned_bytes
+from gpusluice._native import Excluded, File, Flagged, Job, Policy, Receipt, open, pinned_bytes
 from gpusluice._table import Table
 
-__all__ = ["File", "Job", "Receipt", "Table", "checkpoint", "include_dir", "library_dir", "open", "pinned_bytes"]
+__all__ = [
+    "Excluded",
+    "File",
+    "Flagged",
+    "Job",
+    "Policy",
+    "Receipt",
+    "Table",
+    "checkpoint",
+    "include_dir",
+    "library_dir",
+    "open",
+    "pinned_bytes",
+]
 __version__: str = _native.VERSION
 
 atexit.register(_native.finish_jobs)

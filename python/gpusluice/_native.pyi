@@ -1,12 +1,15 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias, final
 
 __all__ = [
     "VERSION",
     "Checkpoint",
+    "Excluded",
     "File",
+    "Flagged",
     "Job",
+    "Policy",
     "Receipt",
     "Saving",
     "Settings",
@@ -21,6 +24,7 @@ __all__ = [
 ]
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_Policy: TypeAlias = Policy | _Path | Mapping[str, Any]
 _Size: TypeAlias = int | str
 # Anything with DLPack, __cuda_array_interface__ or the buffer protocol.
 _Array: TypeAlias = object
@@ -36,6 +40,7 @@ def open(
     mode: str = "r",
     *,
     route: str = "auto",
+    policy: _Policy | None = None,
     pinned: _Size | None = None,
     staging: _Size | None = None,
     threads: int | None = None,
@@ -88,6 +93,18 @@ class Receipt:
     def __getattr__(self, name: str, /) -> Any: ...
 
 @final
+class Policy:
+    def __new__(cls, rules: _Policy) -> Self: ...
+    @staticmethod
+    def from_toml(text: str) -> Policy: ...
+    def judge(self, receipt: Receipt) -> Receipt: ...
+
+class Excluded(RuntimeError):
+    receipt: Receipt
+
+class Flagged(UserWarning): ...
+
+@final
 class Job:
     def done(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> Receipt: ...
@@ -137,6 +154,7 @@ class Table:
         line: _Size | None,
         deadline: float | None,
         route: str,
+        policy: _Policy | None,
         mode: str,
         pinned: _Size | None,
         row_bytes: _Size | None,

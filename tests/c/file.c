@@ -35,6 +35,18 @@ static void reads_give_the_files_bytes_and_a_receipt(void) {
     OK(gpusluice_file_close(file));
 }
 
+static void an_excluded_read_gives_its_receipt(void) {
+    const char* options[] = {"route=buffered", "policy=policy.toml", NULL};
+    FAILS(gpusluice_file_open(path, "r", options, &file), GPUSLUICE_INVALID, "cannot read the policy");
+    FILE* policy = fopen("policy.toml", "w");
+    EXPECT(fputs("exclude.p99_latency_above = '0s'", policy) >= 0 && fclose(policy) == 0);
+    OK(gpusluice_file_open(path, "r", options, &file));
+    FAILS(gpusluice_file_read(file, buffer, 100, 0, &receipt), GPUSLUICE_EXCLUDED, "p99 latency");
+    EXPECT(gpusluice_receipt_bytes(receipt) == 100 && !strcmp(gpusluice_receipt_outcome(receipt), "exclude"));
+    gpusluice_receipt_free(receipt);
+    OK(gpusluice_file_close(file));
+}
+
 static void a_short_read_never_passes_as_whole(void) {
     uint64_t count;
     OK(gpusluice_file_open(path, "r", NULL, &file));
@@ -98,6 +110,7 @@ int main(int count, char** words) {
     truth = contents(path = words[2], &size);
     buffer = malloc(size);
     CASE(reads_give_the_files_bytes_and_a_receipt);
+    CASE(an_excluded_read_gives_its_receipt);
     CASE(a_short_read_never_passes_as_whole);
     CASE(writes_and_jobs_keep_their_order);
     CASE(bad_calls_say_what_is_wrong);

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use gpusluice::provenance::UnknownName;
-use gpusluice::{Error, FileOptions, Result, VolumeOptions, parse_size};
+use gpusluice::{Error, FileOptions, Policy, Result, VolumeOptions, parse_size};
 
 use crate::arguments::{Text, named};
 
@@ -37,16 +37,21 @@ fn size(value: &OsStr) -> Result<u64> {
     parse_size(&value.to_string_lossy())
 }
 
+fn policy(path: &OsStr) -> Result<Policy> {
+    Policy::load(path).map_err(|error| Error::invalid(error.to_string()))
+}
+
 fn seconds(value: &OsStr) -> Result<Duration> {
     Duration::try_from_secs_f64(named(value)?).map_err(|_| Error::invalid("it is not a number of seconds"))
 }
 
 impl Options for FileOptions {
-    const NAMES: &[&str] = &["route", "pinned", "staging", "threads", "deadline"];
+    const NAMES: &[&str] = &["route", "policy", "pinned", "staging", "threads", "deadline"];
 
     fn set(self, name: &str, value: &OsStr) -> Result<Option<Self>> {
         Ok(Some(match name {
             "route" => self.route(named(value)?),
+            "policy" => self.policy(policy(value)?),
             "pinned" => self.pinned(size(value)?),
             "staging" => self.staging(size(value)?),
             "threads" => self.threads(named(value)?),
@@ -60,6 +65,7 @@ impl Options for VolumeOptions {
     const NAMES: &[&str] = &[
         "device",
         "route",
+        "policy",
         "cache",
         "line",
         "pinned",
@@ -75,6 +81,7 @@ impl Options for VolumeOptions {
         Ok(Some(match name {
             "device" => self.device(named::<gpusluice::DeviceChoice>(value)?),
             "route" => self.route(named(value)?),
+            "policy" => self.policy(policy(value)?),
             "cache" => self.cache(size(value)?),
             "line" => self.line(size(value)?),
             "pinned" => self.pinned(size(value)?),

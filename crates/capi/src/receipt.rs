@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::sync::OnceLock;
 
-use gpusluice::{Receipt, Result};
+use gpusluice::{ErrorKind, Receipt, Result};
 
 use crate::arguments::{Out, Text, cleared, given};
 use crate::status::{Status, c_string, guard};
@@ -22,7 +22,13 @@ pub(crate) type ReceiptOut<'a> = Out<'a, Option<Box<Held>>>;
 pub(crate) fn with_receipt(out: ReceiptOut, call: impl FnOnce() -> Result<Receipt>) -> Status {
     let out = cleared(out);
     guard(|| {
-        let receipt = call()?;
+        let (receipt, result) = match call() {
+            Ok(receipt) => (receipt, Ok(())),
+            Err(error) => match error.kind() {
+                ErrorKind::Excluded(receipt) => ((**receipt).clone(), Err(error)),
+                _ => return Err(error),
+            },
+        };
         if let Some(out) = out {
             *out = Some(Box::new(Held {
                 receipt,
@@ -31,7 +37,7 @@ pub(crate) fn with_receipt(out: ReceiptOut, call: impl FnOnce() -> Result<Receip
                 text: OnceLock::new(),
             }));
         }
-        Ok(())
+        result
     })
 }
 

@@ -17,6 +17,7 @@ pub(crate) enum Status {
     Changed = 5,
     TimedOut = 6,
     DeviceFailed = 7,
+    Excluded = 8,
     Failed = 9,
 }
 
@@ -30,6 +31,7 @@ impl Status {
             ErrorKind::Changed(_) => Self::Changed,
             ErrorKind::TimedOut(_) => Self::TimedOut,
             ErrorKind::Device(_) => Self::DeviceFailed,
+            ErrorKind::Excluded(_) => Self::Excluded,
             _ => Self::Failed,
         }
     }

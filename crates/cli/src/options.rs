@@ -41,7 +41,9 @@ impl Transfer {
     }
 
     pub(crate) fn table_options(&self) -> TableOptions {
-        self.pinned.into_iter().fold(TableOptions::new().device(self.device).route(self.route), TableOptions::pinned)
+        let options = TableOptions::new().device(self.device).route(self.route);
+        let options = self.pinned.into_iter().fold(options, TableOptions::pinned);
+        self.policy_for_calls().into_iter().fold(options, TableOptions::policy)
     }
 }
 

@@ -2,7 +2,7 @@
  *
  * Objects are opaque, options are text, and no function or number here ever changes, so a program keeps working with
  * every later release. Any thread may use any object; only closing or freeing it must not overlap its other calls.
- * Results through pointers are set to NULL or 0 on failure. */
+ * Results through pointers are set to NULL or 0 on failure, except for the receipt of an excluded call. */
 #ifndef GPUSLUICE_H
 #define GPUSLUICE_H
 

@@ -14,6 +14,8 @@ pub const MAPPING_REFUSED: &str = "mapping-refused";
 pub const READ_ONLY_ROUTE: &str = "read-only-route";
 /// Only host code can take the route, and this was a Volume.
 pub const HOST_ONLY_ROUTE: &str = "host-only-route";
+/// A File cannot take the route that was named.
+pub const UNSUPPORTED_ROUTE: &str = "unsupported-route";
 /// The data is not in the page cache.
 pub const NOT_RESIDENT: &str = "not-resident";
 /// The file changed while it was in use.

@@ -32,6 +32,7 @@ fn exception(error: &Error) -> PyErr {
         ErrorKind::TimedOut(_) => os_error(error, libc::ETIMEDOUT),
         ErrorKind::Changed(_) => os_error(error, libc::ESTALE),
         ErrorKind::RouteUnavailable { .. } => os_error(error, libc::ENOTSUP),
+        ErrorKind::Excluded(receipt) => crate::policy::excluded(error, receipt),
         ErrorKind::PastEnd { .. } => PyEOFError::new_err(error.to_string()),
         ErrorKind::IdOutOfRange { .. } => PyIndexError::new_err(error.to_string()),
         ErrorKind::Invalid(_) | ErrorKind::Format(_) | ErrorKind::Closed => invalid(error),

@@ -9,6 +9,7 @@ use pyo3::types::PyTuple;
 use crate::array::Array;
 use crate::error::OrRaise;
 use crate::job::Job;
+use crate::policy::{self, delivered};
 use crate::ranges::ranges;
 use crate::receipt::Receipt;
 use crate::settings::{self, named, seconds, size, unsigned};
@@ -19,19 +20,25 @@ type Object<'py> = Bound<'py, PyAny>;
 ///
 /// `mode` is "r", "r+", "w" or "x". `route` is "auto", or a route that is used or else the call fails. `pinned` is the
 /// budget for pinned pages, `staging` a limit on pinned staging of the file's own, `threads` the most threads that one
-/// call uses, and `deadline` the seconds for which a job may hold its stream without moving a byte.
+/// call uses, and `deadline` the seconds for which a job may hold its stream without moving a byte. `policy`
+/// judges each call: it is a Policy, the path of its file, or a dictionary.
 #[pyfunction]
-#[pyo3(signature = (path, mode = "r", *, route = "auto", pinned = None, staging = None, threads = None, deadline = None))]
+#[pyo3(signature = (path, mode = "r", *, route = "auto", policy = None, pinned = None, staging = None, threads = None, deadline = None))]
+#[expect(clippy::too_many_arguments, reason = "Python's keywords")]
 pub(crate) fn open(
     path: &Object<'_>,
     mode: &str,
     route: &str,
+    policy: Option<&Object<'_>>,
     pinned: Option<&Object<'_>>,
     staging: Option<&Object<'_>>,
     threads: Option<i64>,
     deadline: Option<f64>,
 ) -> PyResult<File> {
     let mut options = FileOptions::new().mode(named(mode)?).route(named(route)?);
+    if let Some(policy) = policy {
+        options = options.policy(policy::policy(policy)?);
+    }
     if let Some(pinned) = pinned {
         options = options.pinned(size("pinned", pinned)?);
     }
@@ -64,7 +71,7 @@ impl File {
     ) -> PyResult<Receipt> {
         let array = Array::of(buf)?;
         let buffer = array.lend(self.file.path())?;
-        buf.py().detach(|| call(buffer)).map(Receipt).or_raise()
+        delivered(buf.py().detach(|| call(buffer)))
     }
 
     fn ordered(

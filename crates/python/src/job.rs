@@ -6,6 +6,7 @@ use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
+use crate::policy::delivered;
 use crate::receipt::Receipt;
 use crate::settings::seconds;
 
@@ -26,7 +27,7 @@ impl Job {
     /// Waits for it, and returns its receipt or raises its error. After a timeout or Ctrl-C the job goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Receipt> {
-        wait(py, timeout, |time| self.0.wait_for(time)).map(Receipt)
+        delivered(Ok(wait(py, timeout, |time| self.0.wait_for(time))?))
     }
 }
 

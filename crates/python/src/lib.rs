@@ -5,6 +5,7 @@ mod checkpoint;
 mod error;
 mod file;
 mod job;
+mod policy;
 mod ranges;
 mod receipt;
 mod settings;
@@ -21,6 +22,8 @@ mod _native {
     use crate::file::{File, open};
     #[pymodule_export]
     use crate::job::{Job, finish_jobs};
+    #[pymodule_export]
+    use crate::policy::{Excluded, Flagged, Policy};
     #[pymodule_export]
     use crate::receipt::{Receipt, merge_receipts};
     #[pymodule_export]

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 
 use crate::array::{Array, Item};
 use crate::error::OrRaise;
+use crate::policy::{self, delivered};
 use crate::receipt::Receipt;
 use crate::settings::{self, named, size, unsigned};
 
@@ -33,7 +34,7 @@ fn padded(buffer: Buffer<'_>, id_type: IdType, padding_id: Option<i64>) -> Ids<'
 #[pymethods]
 impl Table {
     #[new]
-    #[pyo3(signature = (path, *, device, cache, line, deadline, route, mode, pinned, row_bytes, dtype, shape, offset))]
+    #[pyo3(signature = (path, *, device, cache, line, deadline, route, policy, mode, pinned, row_bytes, dtype, shape, offset))]
     #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
     fn new(
         path: &Object<'_>,
@@ -42,6 +43,7 @@ impl Table {
         line: Option<&Object<'_>>,
         deadline: Option<f64>,
         route: &str,
+        policy: Option<&Object<'_>>,
         mode: &str,
         pinned: Option<&Object<'_>>,
         row_bytes: Option<&Object<'_>>,
@@ -63,6 +65,9 @@ impl Table {
             .route(named(route)?)
             .mode(named(mode)?)
             .layout(layout);
+        if let Some(policy) = policy {
+            options = options.policy(policy::policy(policy)?);
+        }
         if let Some(pinned) = pinned {
             options = options.pinned(size("pinned", pinned)?);
         }
@@ -113,7 +118,7 @@ impl Table {
         let wanted = padded(id_array.lend(self.0.path())?, id_type(&id_array, ids)?, padding_id);
         let rows = rows.lend(self.0.path())?;
         let call = || if scatter { self.0.scatter(wanted, rows) } else { self.0.gather(wanted, rows) };
-        ids.py().detach(call).map(Receipt).or_raise()
+        delivered(ids.py().detach(call))
     }
 
     fn transfer_async<'py>(

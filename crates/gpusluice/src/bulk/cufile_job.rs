@@ -4,7 +4,6 @@
 //! that sees the kernel arrive only looks at their results. It may not call the library, so the counters are read by
 //! the first thread that asks for the receipt.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -17,9 +16,9 @@ use super::open::Open;
 use super::request::{Direction, Request, bytes_of};
 use super::space::require_allowed_size;
 use crate::cufile::{Claim, Driver, Queued, Tasks};
-use crate::judging::judged;
+use crate::judging::Judge;
 use crate::pinning::Refusal;
-use crate::{Policy, Receipt, Result, Route, RouteRequest};
+use crate::{Receipt, Result, Route, RouteRequest};
 
 /// The worker's part.
 #[derive(Debug)]
@@ -34,7 +33,7 @@ pub(super) struct HandedOver {
 pub(super) struct Unaudited {
     audit: Audit,
     tasks: Tasks,
-    policy: Option<Arc<Policy>>,
+    judge: Judge,
 }
 
 /// Queues all of `request`. Its buffer and `open` must be kept until the stream has passed; after an error it has.
@@ -60,7 +59,7 @@ pub(super) fn hand_over(open: &Open, request: &Request, stream: &Stream) -> Resu
     request.pieces.iter().for_each(|piece| tasks.add(piece.len));
     Ok((
         HandedOver { driver: handle.driver, queued, since },
-        Unaudited { audit, tasks, policy: open.options.policy.clone() },
+        Unaudited { audit, tasks, judge: open.options.judge.clone() },
     ))
 }
 
@@ -93,6 +92,6 @@ impl Unaudited {
         if receipt.bytes > 0 && receipt.bytes_by(Route::Nvfs) + receipt.bytes_by(Route::P2pdma) == receipt.bytes {
             (receipt.page_cache_share, receipt.page_cache_basis) = (Some(0.0), Some(Basis::Measured));
         }
-        judged(self.policy.as_deref(), receipt)
+        self.judge.pass(receipt)
     }
 }

@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use super::open::Open;
 use super::request::{Direction, Request};
 use crate::cufile::{Driver, Handle, Library};
-use crate::judging::require_chance;
 use crate::pinning::Refusal;
 use crate::{Place, Receipt, Result, Route, RouteRequest, facts_of, gpu_facts};
 
@@ -102,7 +101,7 @@ impl Open {
     /// Whether all of `request` goes to libcufile, however small or warm: it was named, or the policy leaves `auto` no
     /// other way.
     pub(super) fn hands_over_all(&self, request: &Request) -> bool {
-        match (self.options.route, &self.options.policy, request.place) {
+        match (self.options.route, self.options.judge.policy(), request.place) {
             (RouteRequest::Auto, Some(policy), Place::Device(device)) if !policy.admits(Route::Buffered) => {
                 direct_routes(&self.provenance(device)).any(|route| policy.admits(route))
             }
@@ -125,7 +124,7 @@ impl Open {
 
     fn foresee(&self, direction: Direction, is_device: bool, provenance: impl Fn() -> Arc<Provenance>) -> Result<()> {
         use Route::{Buffered, CufilePosix, CufileUnproven, Mapped, Odirect};
-        let (Some(policy), asked) = (&self.options.policy, self.options.route) else { return Ok(()) };
+        let (Some(policy), asked) = (self.options.judge.policy(), self.options.route) else { return Ok(()) };
         let own: &[Route] = match (asked, direction) {
             (RouteRequest::Mapped, _) => &[Mapped],
             (RouteRequest::Buffered, _) => &[Buffered],
@@ -147,6 +146,7 @@ impl Open {
                     .extend(direct.into_iter().chain([CufilePosix]).filter(|_| can_prove).chain([CufileUnproven]));
             }
         }
-        require_chance(policy, &routes, &[Control::Host], || Receipt::new(direction.operation(), asked, provenance()))
+        let empty = || Receipt::new(direction.operation(), asked, provenance());
+        self.options.judge.require_chance(&routes, &[Control::Host], empty)
     }
 }

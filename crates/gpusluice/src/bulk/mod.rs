@@ -32,5 +32,5 @@ pub use file::File;
 pub use job::{Job, finish_jobs};
 pub use options::FileOptions;
 pub use request::ByteRange;
-pub use scatter::Scatter;
 pub(crate) use request::{Direction, Piece};
+pub use scatter::Scatter;

@@ -50,7 +50,7 @@ impl Open {
             | RouteRequest::Buffered
             | RouteRequest::Odirect
             | RouteRequest::Cufile => {}
-            _ => return refused("unsupported-route", "a File takes auto, mapped, buffered, odirect or cufile"),
+            _ => return refused(reason::UNSUPPORTED_ROUTE, "a File takes auto, mapped, buffered, odirect or cufile"),
         }
         if options.threads == Some(0) || options.deadline.is_zero() {
             return Err(Error::invalid("the threads and the deadline must be above zero"));

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::judging::Judge;
 use crate::{File, Mode, Policy, Result, RouteRequest};
 
 /// How to open a [`File`].
@@ -12,7 +13,7 @@ use crate::{File, Mode, Policy, Result, RouteRequest};
 pub struct FileOptions {
     pub(super) mode: Mode,
     pub(crate) route: RouteRequest,
-    pub(super) policy: Option<Arc<Policy>>,
+    pub(super) judge: Judge,
     pub(super) pinned: Option<u64>,
     pub(super) staging: Option<u64>,
     pub(super) threads: Option<usize>,
@@ -26,7 +27,7 @@ impl Default for FileOptions {
         Self {
             mode: Mode::Read,
             route: RouteRequest::Auto,
-            policy: None,
+            judge: Judge::default(),
             pinned: None,
             staging: None,
             threads: None,
@@ -55,7 +56,11 @@ impl FileOptions {
     /// Judges every call. One that is excluded fails with [`ErrorKind::Excluded`](crate::ErrorKind::Excluded), before
     /// it moves data where that is certain. One that is flagged says so in its receipt.
     pub fn policy(self, policy: impl Into<Arc<Policy>>) -> Self {
-        Self { policy: Some(policy.into()), ..self }
+        self.judged_by(Judge::new(policy))
+    }
+
+    pub(crate) fn judged_by(self, judge: Judge) -> Self {
+        Self { judge, ..self }
     }
 
     /// The most bytes of the page cache to keep pinned; by default [`default_pinned_budget`](crate::default_pinned_budget).

@@ -23,7 +23,6 @@ use super::uring::Uring;
 use super::work::Work;
 use crate::account::{Stopwatch, latency_of};
 use crate::inode::Version;
-use crate::judging::judged;
 use crate::pinning::Refusal;
 use crate::{Place, Receipt, Result, Route, RouteRequest};
 
@@ -95,7 +94,7 @@ impl Transfer<'_> {
         receipt.set_fetched(fetched);
         watch.stop(cpu, &mut receipt);
         receipt.cpu_seconds = receipt.cpu_seconds.filter(|_| is_cpu_known);
-        judged(open.options.policy.as_deref(), receipt)
+        open.options.judge.pass(receipt)
     }
 
     fn read(self, version: Version, ledger: &mut Ledger) -> Result<()> {

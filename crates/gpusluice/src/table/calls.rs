@@ -13,6 +13,7 @@ use super::batch::{self, BadId, Batch, Purpose, scratch_bytes};
 use super::scratch::Scratches;
 use super::waiting::{Call, wait_for_earlier_work};
 use crate::account::{Stopwatch, latency_of};
+use crate::judging::Judge;
 use crate::volume::Mark;
 use crate::{Buffer, Error, ErrorKind, Ids, Layout, LayoutHint, Mode, Receipt, Result, TableOptions, Volume};
 
@@ -29,6 +30,7 @@ pub struct Table {
     layout: Layout,
     hint: LayoutHint,
     is_writable: bool,
+    judge: Judge,
     /// Calls that wait take turns here, so that each receipt is one call's.
     turn: Mutex<Turn>,
     /// Whether some call has not waited, and so has not been timed.
@@ -43,6 +45,8 @@ struct Turn {
     /// The sums of all turns, the queue server's CPU time apart.
     seconds: f64,
     cpu_seconds: f64,
+    /// The time of the longest, which bounds every percentile.
+    slowest: Option<f64>,
 }
 
 #[derive(Debug)]
@@ -67,9 +71,19 @@ impl Table {
         batch::preload(device, is_writable)?;
         let open = Open { scratches: Scratches::default(), bad_id: Memory::new(device, size_of::<BadId>())?, file };
         open.forget_bad_id()?;
-        let turn = Mutex::new(Turn { stream: Stream::new(device)?, mark: None, seconds: 0.0, cpu_seconds: 0.0 });
+        let stream = Stream::new(device)?;
+        let turn = Mutex::new(Turn { stream, mark: None, seconds: 0.0, cpu_seconds: 0.0, slowest: None });
         let (open, hint) = (RwLock::new(Some(Deferred::new(open))), options.layout.clone());
-        Ok(Self { volume, open, layout, hint, is_writable, turn, has_queued: AtomicBool::new(false) })
+        Ok(Self {
+            volume,
+            open,
+            layout,
+            hint,
+            is_writable,
+            judge: options.judge.clone(),
+            turn,
+            has_queued: AtomicBool::new(false),
+        })
     }
 
     /// Its type and shape.
@@ -153,19 +167,22 @@ impl Table {
     /// wait: then it runs from the opening. It also works after `close`.
     pub fn receipt(&self) -> Result<Receipt> {
         let mut receipt = self.volume.receipt().map_err(|error| error.on(self.path()))?;
-        let Turn { seconds, cpu_seconds, .. } = *self.turn.lock();
+        let Turn { seconds, cpu_seconds, slowest, .. } = *self.turn.lock();
         receipt.operation = if self.is_writable { Operation::Mixed } else { Operation::Gather };
         receipt.cpu_seconds = receipt.cpu_seconds.map(|server| server + cpu_seconds);
         if !self.has_queued.load(Relaxed) {
-            receipt.seconds = seconds;
+            (receipt.seconds, receipt.latency.p99_seconds) = (seconds, slowest);
         }
-        Ok(receipt)
+        Ok(self.judge.marked(receipt))
     }
 
     /// Flushes, checks, and frees and unpins everything. Closing again does nothing.
     pub fn close(&self) -> Result<()> {
         let Some(open) = self.open.write().take() else { return Ok(()) };
         let result = self.volume.close().and_then(|()| self.take_bad_id(&open));
+        // Calls that waited have each been judged already.
+        let result = result
+            .and_then(|()| if self.has_queued.load(Relaxed) { self.judge.check(|| self.receipt()) } else { Ok(()) });
         drop(open);
         release_retired();
         result.map_err(|error| error.on(self.path()))
@@ -221,6 +238,7 @@ impl Table {
             let server = receipt.cpu_seconds.unwrap_or(0.0);
             watch.stop(turn.stream.cpu_time() - kernels_before, &mut receipt);
             turn.seconds += receipt.seconds;
+            turn.slowest = Some(receipt.seconds.max(turn.slowest.unwrap_or(0.0)));
             turn.cpu_seconds += receipt.cpu_seconds.unwrap_or(0.0);
             drop(turn);
             receipt.cpu_seconds = receipt.cpu_seconds.map(|own| own + server);
@@ -228,7 +246,7 @@ impl Table {
             receipt.decomposition.requests = count;
             receipt.latency = latency_of(&mut [Duration::from_secs_f64(receipt.seconds)]);
             release_retired();
-            Ok(receipt)
+            self.judge.pass(receipt)
         })
     }
 

@@ -1,9 +1,11 @@
 //! The settings of a [`Table`].
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{DeviceChoice, Layout, LayoutHint, Mode, Result, RouteRequest, Table, VolumeOptions};
+use crate::judging::Judge;
+use crate::{DeviceChoice, Layout, LayoutHint, Mode, Policy, Result, RouteRequest, Table, VolumeOptions};
 
 const SHORTEST_LINE: u64 = 512;
 /// Longer lines would bring no fewer commands a byte than a drive needs to run at full speed.
@@ -16,6 +18,7 @@ pub struct TableOptions {
     volume: VolumeOptions,
     line: Option<u64>,
     cache: Option<u64>,
+    pub(super) judge: Judge,
     pub(super) mode: Mode,
     pub(super) layout: LayoutHint,
 }
@@ -34,6 +37,13 @@ impl TableOptions {
     /// A named route is used, or opening fails with the reason. `buffered` and `odirect` mean the queues.
     pub fn route(self, route: RouteRequest) -> Self {
         Self { volume: self.volume.route(route), ..self }
+    }
+
+    /// Judges each call that waits, as a [`File`](crate::File) does, and the others together, as a
+    /// [`Volume`](crate::Volume) does.
+    pub fn policy(self, policy: impl Into<Arc<Policy>>) -> Self {
+        let judge = Judge::new(policy);
+        Self { volume: self.volume.judged_by(judge.for_parts()), judge, ..self }
     }
 
     /// The most bytes of the page cache to pin; by default [`default_pinned_budget`](crate::default_pinned_budget).

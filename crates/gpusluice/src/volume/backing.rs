@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpusluice_device::Stream;
 use gpusluice_nvme::{Counts, Detour, Files, Way};
-use gpusluice_provenance::{Fallback, RuledOut, reason};
+use gpusluice_provenance::{Control, Fallback, RuledOut, reason};
 
 use super::VolumeOptions;
 use super::mapped::{self, Mapped};
@@ -69,6 +69,16 @@ impl Backing {
         let files = Files::new(extents, way, options.block as u32, writable)
             .map_err(|error| refuse(Refusal::new(reason::ODIRECT_UNSUPPORTED, error)))?;
         Queues::start(stream, files, options, beacon).map(Self::Queued)
+    }
+
+    /// The routes that its misses and write-backs can take, and their control path.
+    pub(super) fn prospects(&self, options: &VolumeOptions) -> (&'static [Route], Control) {
+        match (self, options.route) {
+            (Self::Mapped(_), _) => (&[Route::Mapped], Control::Gpu),
+            (_, RouteRequest::Buffered) => (&[Route::Buffered], Control::GpuViaHost),
+            (_, RouteRequest::Odirect) if !options.mode.is_writable() => (&[Route::Odirect], Control::GpuViaHost),
+            _ => (&[Route::Buffered, Route::Odirect], Control::GpuViaHost),
+        }
     }
 
     pub(super) fn queues(&self) -> Option<&Queues> {

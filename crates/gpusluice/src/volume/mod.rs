@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use gpusluice_device::{Process, release_retired, retire};
 use parking_lot::RwLock;
 
+use crate::judging::Judge;
 use crate::{Device, Error, ErrorKind, Receipt, Result};
 use backing::Backing;
 pub(crate) use ledger::Mark;
@@ -47,6 +48,7 @@ pub struct Volume {
     device: Device,
     path: PathBuf,
     process: Process,
+    judge: Judge,
 }
 
 enum Life {
@@ -72,6 +74,7 @@ impl Volume {
             device: session.device(),
             path,
             process: Process::current(),
+            judge: options.judge.clone(),
             life: RwLock::new(Life::Open(Box::new(session))),
         })
     }
@@ -125,7 +128,12 @@ impl Volume {
     /// The failure stays until [`Volume::invalidate`].
     pub fn check(&self) -> Result<()> {
         self.wait()?;
-        self.check_now()
+        self.check_now().and_then(|()| self.check_routes())
+    }
+
+    /// Fails if the policy excludes the run whatever comes next. Its figures may yet change, so they wait for `close`.
+    fn check_routes(&self) -> Result<()> {
+        self.with(|session| self.judge.for_parts().check(|| session.receipt_since(&session.opened)))
     }
 
     /// `check`, for what has happened so far. It makes no CUDA call.
@@ -135,7 +143,8 @@ impl Volume {
 
     /// Waits for the device, and makes every write durable. It does so even after a failure, which it then returns.
     pub fn flush(&self) -> Result<()> {
-        self.alone(|session| session.settle().and_then(|()| session.check()))
+        self.alone(|session| session.settle().and_then(|()| session.check()))?;
+        self.check_routes()
     }
 
     /// Flushes, and then starts afresh from the files as they are now, with an empty cache and no failure.
@@ -150,13 +159,14 @@ impl Volume {
     }
 
     /// Waits for the device, and accounts for everything since the volume was opened. It also works after `close`.
+    /// It bears the policy's verdict, and is returned whatever that is.
     pub fn receipt(&self) -> Result<Receipt> {
         self.own()?;
         if let Life::Closed(last) = &*self.life.read() {
-            return last.clone().map(|receipt| *receipt);
+            return last.clone().map(|receipt| self.judge.marked(*receipt));
         }
         self.wait()?;
-        self.with(|session| session.receipt_since(&session.opened))
+        self.with(|session| session.receipt_since(&session.opened)).map(|receipt| self.judge.marked(receipt))
     }
 
     /// The counters now, for [`Volume::receipt_since`]. It waits for no kernel.
@@ -195,6 +205,7 @@ impl Volume {
             }
         };
         let (outcome, receipt) = session.close();
+        let outcome = outcome.and_then(|()| self.judge.check(|| receipt.clone()));
         *life = Life::Closed(receipt.map(Box::new));
         drop(life);
         release_retired();

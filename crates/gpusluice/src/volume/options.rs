@@ -8,7 +8,8 @@ use gpusluice_nvme::{Backend, Layout};
 
 use super::Volume;
 use super::members::Members;
-use crate::{DeviceChoice, Error, Mode, Result, RouteRequest};
+use crate::judging::Judge;
+use crate::{DeviceChoice, Error, Mode, Policy, Result, RouteRequest};
 
 /// Settings for opening a [`Volume`].
 #[derive(Clone, Debug)]
@@ -16,6 +17,7 @@ use crate::{DeviceChoice, Error, Mode, Result, RouteRequest};
 pub struct VolumeOptions {
     pub(super) device: DeviceChoice,
     pub(super) route: RouteRequest,
+    pub(super) judge: Judge,
     pub(super) pinned: Option<u64>,
     pub(super) cache: u64,
     pub(super) line: u64,
@@ -51,6 +53,7 @@ impl VolumeOptions {
         Self {
             device: DeviceChoice::Auto,
             route: RouteRequest::Auto,
+            judge: Judge::default(),
             pinned: None,
             cache: 1 << 30,
             line: 512,
@@ -73,6 +76,16 @@ impl VolumeOptions {
     /// How misses are fetched. `buffered` and `odirect` mean the queues.
     pub fn route(self, route: RouteRequest) -> Self {
         Self { route, ..self }
+    }
+
+    /// Judges what its kernels do. Opening fails with [`ErrorKind::Excluded`](crate::ErrorKind::Excluded) where that
+    /// is certain, `check` and `flush` once a route or a fallback has excluded the run, and `close` by any rule.
+    pub fn policy(self, policy: impl Into<Arc<Policy>>) -> Self {
+        self.judged_by(Judge::new(policy))
+    }
+
+    pub(crate) fn judged_by(self, judge: Judge) -> Self {
+        Self { judge, ..self }
     }
 
     /// How many bytes of the page cache the mapped route may pin.

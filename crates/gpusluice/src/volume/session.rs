@@ -72,7 +72,16 @@ impl Session {
         };
         session.attach()?;
         session.opened = Mark::zero();
+        session.require_chance()?;
         Ok(session)
+    }
+
+    /// Fails if the route that was taken, or a fallback on the way to it, excludes whatever the kernels will do.
+    fn require_chance(&self) -> Result<()> {
+        let ((routes, control), judge) = (self.backing.prospects(&self.options), &self.options.judge);
+        let empty = || self.receipt_between(&self.opened, &self.opened);
+        judge.require_chance(routes, &[control], empty)?;
+        judge.for_parts().check(|| Ok(empty()))
     }
 
     pub(super) fn device(&self) -> Device {

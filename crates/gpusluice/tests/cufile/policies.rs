@@ -4,9 +4,13 @@ use std::sync::Arc;
 
 use gpusluice::RouteRequest::{Auto, Buffered, Cufile};
 use gpusluice::provenance::Outcome;
-use gpusluice::{Device, Error, ErrorKind, Memory, Mode, Policy, Receipt, Route, Stream};
+use gpusluice::volume::probe::Probe;
+use gpusluice::{
+    Device, Error, ErrorKind, IdType, Ids, LayoutHint, Memory, Mode, Policy, Receipt, Route, Stream, TableOptions,
+    VolumeOptions,
+};
 
-use crate::fixture::{MIB, Sample, assert_same};
+use crate::fixture::{MIB, Sample, assert_same, devices};
 use crate::{by, legs, on_double, read};
 
 const DIRECT: &str = "exclude.routes_other_than = ['nvfs']";
@@ -73,4 +77,63 @@ fn a_policy_that_demands_nvfs_excludes_what_libcufile_staged_or_cannot_prove() {
         let file = by(Cufile).policy(policy(DIRECT)).open(&sample.path).unwrap();
         assert_eq!(legs(&excluded(read(&file, &sample, MIB).unwrap_err())), *moved);
     });
+}
+
+#[test]
+fn a_volume_that_cannot_pass_does_not_open() {
+    let sample = Sample::new(MIB);
+    for device in devices() {
+        let options = VolumeOptions::new().device(device);
+        for (options, rule) in [
+            (options.clone(), DIRECT),
+            (options.clone().route(Buffered), "exclude.control_other_than = 'gpu'"),
+            (options.clone().pinned(0), "exclude.fallback = true"),
+        ] {
+            assert_eq!(excluded(options.clone().policy(policy(rule)).open([&sample.path]).unwrap_err()).bytes, 0);
+            options.policy(policy(&rule.replace("exclude", "flag"))).open([&sample.path]).unwrap().close().unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_volume_is_excluded_by_a_route_at_its_next_check_and_by_a_figure_when_it_closes() {
+    let sample = Sample::new(MIB);
+    for device in devices() {
+        for (rule, is_certain) in [("routes_other_than = 'odirect'", true), ("page_cache_share_above = 0.5", false)] {
+            // Without room to pin, `auto` takes the queues, whose route depends on what is resident.
+            let options = VolumeOptions::new().device(device).pinned(0).policy(policy(&format!("exclude.{rule}")));
+            let volume = options.open([&sample.path]).unwrap();
+            volume.check().unwrap();
+            let _ = Probe::random(100, 512).run(&volume);
+            assert_eq!((volume.check().is_err(), volume.flush().is_err()), (is_certain, is_certain));
+            let receipt = excluded(volume.close().unwrap_err());
+            assert!(receipt.bytes_by(Route::Buffered) > 0);
+            assert_eq!(volume.receipt().unwrap(), receipt);
+        }
+    }
+}
+
+#[test]
+fn a_table_judges_calls_that_wait_at_once_and_the_others_when_it_closes() {
+    let sample = Sample::new(MIB);
+    let layout = LayoutHint { row_bytes: Some(512), ..LayoutHint::default() };
+    for device in devices() {
+        let open = |rule| {
+            TableOptions::new().device(device).layout(layout.clone()).policy(policy(rule)).open(&sample.path).unwrap()
+        };
+        let table = open("exclude.p99_latency_above = '60s'");
+        table.gather(&[3_i64, 1][..], &mut vec![0; 1024]).unwrap();
+        assert_eq!(table.receipt().unwrap().verdict.outcome, Outcome::Accept);
+
+        let table = open("exclude.page_cache_share_above = 0.5");
+        assert_eq!(excluded(table.gather(&[3_i64, 1][..], &mut vec![0; 1024]).unwrap_err()).bytes, 1024);
+        table.close().unwrap();
+
+        let table = open("exclude.page_cache_share_above = 0.5");
+        let ids = Arc::new(Memory::from_bytes(device, &5_i64.to_ne_bytes()).unwrap());
+        let rows = Arc::new(Memory::new(device, 512).unwrap());
+        table.gather_async(Ids::new(ids, IdType::I64), rows, &Stream::default_of(device)).unwrap();
+        table.check().unwrap();
+        assert_eq!(excluded(table.close().unwrap_err()).bytes, 512);
+    }
 }

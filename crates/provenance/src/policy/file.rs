@@ -1,8 +1,8 @@
 //! Policies as people write them: TOML, in any letter case.
 
-use std::io;
 use std::path::Path;
 use std::str::FromStr;
+use std::{fmt, io};
 
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
@@ -103,6 +103,29 @@ impl FromStr for Policy {
             }
         }
         Ok(Self { rules })
+    }
+}
+
+/// As TOML, which reads back as the same policy.
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn list(names: &[impl ToString]) -> String {
+            format!("{:?}", Vec::from_iter(names.iter().map(ToString::to_string)))
+        }
+        for table in [Outcome::Exclude, Outcome::Flag] {
+            writeln!(f, "[{table}]")?;
+            for (_, rule) in self.rules.iter().filter(|(outcome, _)| *outcome == table) {
+                let value = match rule {
+                    Rule::RoutesOtherThan(routes) => list(routes),
+                    Rule::ControlOtherThan(controls) => list(controls),
+                    Rule::Fallback => "true".into(),
+                    Rule::Above(Figure::P99Latency, seconds) => format!("\"{seconds}s\""),
+                    Rule::Above(_, limit) => format!("{limit:?}"),
+                };
+                writeln!(f, "{} = {value}", rule.key())?;
+            }
+        }
+        Ok(())
     }
 }
 

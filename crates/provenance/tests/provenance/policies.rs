@@ -181,3 +181,14 @@ fn what_is_not_a_policy_is_refused_with_the_line_and_the_cause() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn a_policy_reads_back_from_its_own_text() {
+    for text in [
+        STORED,
+        "[flag]",
+        "exclude = { control_other_than = 'gpu', cpu_seconds_per_gb_above = 1e-9, p99_latency_above = '3ns' }",
+    ] {
+        assert_eq!(policy(&policy(text).to_string()), policy(text));
+    }
+}
