@@ -13,7 +13,7 @@ use crate::{File, Mode, Policy, Result, RouteRequest};
 pub struct FileOptions {
     pub(super) mode: Mode,
     pub(crate) route: RouteRequest,
-    pub(super) judge: Judge,
+    pub(crate) judge: Judge,
     pub(super) pinned: Option<u64>,
     pub(super) staging: Option<u64>,
     pub(super) threads: Option<usize>,

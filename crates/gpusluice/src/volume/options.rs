@@ -17,7 +17,7 @@ use crate::{DeviceChoice, Error, Mode, Policy, Result, RouteRequest};
 pub struct VolumeOptions {
     pub(super) device: DeviceChoice,
     pub(super) route: RouteRequest,
-    pub(super) judge: Judge,
+    pub(crate) judge: Judge,
     pub(super) pinned: Option<u64>,
     pub(super) cache: u64,
     pub(super) line: u64,
