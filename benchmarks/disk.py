@@ -9,6 +9,7 @@ from benchmarks.measure import Sample
 from benchmarks.rig import Rig
 
 SHAPES = [(256 << 10, 64), (1 << 20, 16), (1 << 20, 64), (4 << 20, 16)]
+SMALL_DEPTHS = [32, 64, 128, 256]
 
 
 def ceiling(rig: Rig, direction: str, path: Path, size: int) -> Callable[[int], Sample]:
@@ -37,3 +38,15 @@ def write_ceiling(rig: Rig, path: Path, size: int) -> Callable[[int], Sample]:
     path.unlink(missing_ok=True)
     quarter = ceiling(rig, "write", path, size // 4)
     return turn
+
+
+def scattered(rig: Rig, path: Path, count: int, block: int) -> Callable[[int], Sample]:
+    """A contender that reads `count` blocks from random places of `path`."""
+    program = rig.compile("disk_ceiling")
+
+    def run(count: int, depth: int) -> float:
+        command = [str(word) for word in (program, "scatter", path, count * block, block, depth)]
+        return float(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+
+    best = min(SMALL_DEPTHS, key=lambda depth: run(count // 3, depth))
+    return lambda _: Sample(run(count, best))

@@ -1,4 +1,5 @@
-// disk_ceiling read|write PATH BYTES BLOCK DEPTH: prints the seconds that io_uring with O_DIRECT takes.
+// disk_ceiling read|write|scatter PATH BYTES BLOCK DEPTH: prints the seconds that io_uring with O_DIRECT takes.
+// `scatter` reads BYTES in all, each block from a random place.
 // It shares no code with gpusluice, so that a fault of ours cannot lower the ceiling too.
 
 #include <fcntl.h>
@@ -30,8 +31,9 @@ static char* map(size_t bytes, int flags, int fd, off_t offset) {
 }
 
 int main(int count, char** words) {
-    if (count != 6) return std::fputs("usage: disk_ceiling read|write PATH BYTES BLOCK DEPTH\n", stderr), 2;
+    if (count != 6) return std::fputs("usage: disk_ceiling read|write|scatter PATH BYTES BLOCK DEPTH\n", stderr), 2;
     const bool writing = !std::strcmp(words[1], "write");
+    const bool scattering = !std::strcmp(words[1], "scatter");
     const uint64_t size = std::atoll(words[3]), block = std::atoll(words[4]), depth = std::atoll(words[5]);
 
     char* memory = map(block * depth, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -54,6 +56,8 @@ int main(int count, char** words) {
     // Writes that lengthen a file are served one at a time.
     if (writing && fallocate(file, 0, 0, size) != 0) require(ftruncate(file, size) == 0, "ftruncate");
 
+    const uint64_t places = lseek(file, 0, SEEK_END) / block;
+    std::mt19937_64 random(std::random_device{}());
     std::vector<uint64_t> idle;
     for (uint64_t slot = 0; slot < depth; slot++) idle.push_back(slot);
     unsigned tail = 0, head = 0;
@@ -65,7 +69,7 @@ int main(int count, char** words) {
             io_uring_sqe& command = commands[index] = {};
             command.opcode = writing ? IORING_OP_WRITE : IORING_OP_READ;
             command.fd = file;
-            command.off = asked;
+            command.off = scattering ? random() % places * block : asked;
             command.addr = reinterpret_cast<uint64_t>(memory + idle.back() * block);
             command.len = std::min(block, size - asked);
             command.user_data = idle.back();

@@ -9,6 +9,7 @@ import os
 from gpusluice import _native, checkpoint
 from gpusluice._native import Excluded, File, Flagged, Job, Policy, Receipt, open, pinned_bytes
 from gpusluice._table import Table
+from gpusluice._volume import Volume
 
 __all__ = [
     "Excluded",
@@ -18,6 +19,7 @@ __all__ = [
     "Policy",
     "Receipt",
     "Table",
+    "Volume",
     "checkpoint",
     "include_dir",
     "library_dir",

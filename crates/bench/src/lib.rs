@@ -2,6 +2,7 @@
 
 mod ceilings;
 mod disk;
+mod kernels;
 mod reads;
 mod report;
 mod requests;
@@ -30,8 +31,10 @@ pub enum Pattern {
     /// The file from start to end: in one call, or in a call a block.
     #[default]
     Bulk,
-    /// Scattered blocks, as one list of ranges.
+    /// Scattered blocks: as one list of ranges, and as a running kernel's own reads.
     Random,
+    /// One warp's reads, each at an address that the last one gave.
+    Chase,
 }
 
 /// What to measure. The default is bulk reads of a scratch file, warm and cold, by every route.
@@ -91,6 +94,9 @@ pub fn run(settings: &Settings, stage: &dyn Fn(&str)) -> Result<Report> {
     if settings.write && settings.route == RouteRequest::Mapped {
         return Err(Error::invalid("the route `mapped` only reads; measure writes by auto, buffered or odirect"));
     }
+    if settings.write && settings.pattern == Pattern::Chase {
+        return Err(Error::invalid("a chain only reads; measure writes with the pattern bulk or random"));
+    }
     stage("preparing the file");
     let device = Device::open(settings.device)?;
     let subject = Subject::prepare(settings, device)?;
@@ -113,7 +119,7 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn measure(&self, report: &mut Report) -> Result<()> {
-        if self.settings.block.is_some() || self.settings.pattern == Pattern::Random {
+        if self.settings.block.is_some() || self.settings.pattern != Pattern::Bulk {
             let (block, size) = (self.block(), self.size());
             if block > size {
                 return Err(Error::invalid(format!("a block of {block} bytes does not fit in {size} bytes")));

@@ -5,7 +5,7 @@ use gpusluice::{Error, ErrorKind, File, Result, RouteRequest, Stream};
 
 use crate::disk::Direction;
 use crate::sampling::{Sample, repeat};
-use crate::{Bench, Measurement, Report, Skipped, State};
+use crate::{Bench, Measurement, Pattern, Report, Skipped, State};
 
 impl Bench<'_> {
     pub(crate) fn reads(&self, state: State, report: &mut Report) -> Result<()> {
@@ -17,12 +17,22 @@ impl Bench<'_> {
             report.skipped.push(Skipped { work, requested: self.settings.route, reason: reason.kind().to_string() });
             return Ok(());
         }
+        if self.settings.pattern != Pattern::Chase {
+            self.file_reads(&work, state, report)?;
+        }
+        if self.settings.pattern != Pattern::Bulk {
+            self.kernel_reads(state, report)?;
+        }
+        Ok(())
+    }
+
+    fn file_reads(&self, work: &str, state: State, report: &mut Report) -> Result<()> {
         let usual = if state == State::Warm { [Auto, Mapped, Buffered] } else { [Auto, Odirect, Buffered] };
         let routes = self.routes(&usual);
         for &route in &routes {
             (self.stage)(&format!("{work}, {route}"));
             let samples = repeat(self.settings.runs, || self.read_once(state, route, None, report));
-            self.record(&work, route, samples.map(|samples| Measurement::of(&work, Some(state), samples)), report)?;
+            self.record(work, route, samples.map(|samples| Measurement::of(work, Some(state), samples)), report)?;
         }
         if state == State::Warm && routes[0] != Odirect {
             // What a program pays that keeps its file open, and with it the pinned pages.
@@ -63,7 +73,7 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn enter(&self, state: State) -> Result<f64> {
+    pub(crate) fn enter(&self, state: State) -> Result<f64> {
         // Pages stay in the cache for as long as a closed file's registration waits to be released.
         gpusluice::device::release_retired();
         self.subject.enter(state).map_err(|why| Error::io(format!("make the file {state}"), std::io::Error::other(why)))

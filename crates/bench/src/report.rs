@@ -121,7 +121,8 @@ pub enum Medium {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Measurement {
-    /// `read warm`, `read again` (from a file that stays open), `read cold` or `write + sync`.
+    /// `read warm`, `read again` (from a file that stays open), `read cold` or `write + sync`; and, warm or
+    /// cold, `kernel` (a full grid's reads), `chain`, and `launches` (the chain with a launch and a host read a hop).
     pub work: String,
     /// The route that was asked for. The receipt has those that moved the bytes.
     pub requested: RouteRequest,
@@ -200,7 +201,7 @@ impl Report {
         Self {
             schema: Self::SCHEMA,
             pattern: settings.pattern,
-            block: settings.block.or((settings.pattern == Pattern::Random).then_some(DEFAULT_BLOCK)),
+            block: settings.block.or((settings.pattern != Pattern::Bulk).then_some(DEFAULT_BLOCK)),
             device: device.to_string(),
             device_name: device.info().map(|gpu| gpu.name.clone()),
             file,
@@ -219,6 +220,8 @@ impl Report {
                 result.medium = Medium::PageCache;
             }
             let (name, ceiling) = match (result.medium, self.pattern, is_write) {
+                // A chain is bound by latency, of which no ceiling speaks.
+                (_, Pattern::Chase, _) => continue,
                 (Medium::PageCache, ..) => ("link", &self.ceilings.link),
                 (_, Pattern::Bulk, false) => ("disk_read", &self.ceilings.disk_read),
                 (_, Pattern::Bulk, true) => ("disk_write", &self.ceilings.disk_write),

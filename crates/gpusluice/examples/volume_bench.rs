@@ -44,10 +44,10 @@ fn describe(name: &str, reads: u64, run: &Run) {
         reads as f64 / seconds / 1e6,
         seconds * 1e6 / reads as f64
     );
-    if let Some((receipt, cache)) = run.receipt.as_ref().and_then(|receipt| Some((receipt, receipt.cache?))) {
+    if let Some(cache) = run.receipt.cache {
         print!("  hits {:.3}", cache.hit_rate.unwrap_or(0.0));
         if cache.doorbells > 0 {
-            let cores = receipt.cpu_seconds.unwrap_or(0.0) / seconds;
+            let cores = run.receipt.cpu_seconds.unwrap_or(0.0) / seconds;
             print!(
                 "  {:.1} commands a doorbell  server {cores:.2} cores",
                 cache.commands as f64 / cache.doorbells as f64
@@ -154,7 +154,7 @@ impl Bench<'_> {
             let probe = Probe::random(reads, BLOCK).seed(seed);
             let run = probe.run(&volume)?;
             describe("random, queued, cold", reads, &run);
-            let direct = run.receipt.as_ref().map_or(0, |receipt| receipt.bytes_by(Route::Odirect));
+            let direct = run.receipt.bytes_by(Route::Odirect);
             let (share, disk) = (direct as f64 / (reads * BLOCK) as f64, disk_rate(&file, reads, depth)?);
             println!(
                 "    {:.1}% through O_DIRECT; the disk alone at depth {depth}: {:.3} M reads/s",

@@ -11,6 +11,7 @@ mod receipt;
 mod settings;
 mod stream;
 mod table;
+mod volume;
 
 use pyo3::prelude::*;
 
@@ -30,6 +31,8 @@ mod _native {
     use crate::settings::Settings;
     #[pymodule_export]
     use crate::table::Table;
+    #[pymodule_export]
+    use crate::volume::Volume;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

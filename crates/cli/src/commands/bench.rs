@@ -14,8 +14,10 @@ use crate::progress;
 enum Pattern {
     /// The file from start to end
     Bulk,
-    /// Scattered blocks, as one list of ranges
+    /// Scattered blocks: as one list of ranges, and from a running kernel
     Random,
+    /// A kernel's reads, each at an address that the last one gave
+    Chase,
 }
 
 /// Measure each route beside this machine's ceilings
@@ -26,7 +28,7 @@ pub(crate) struct Args {
     /// The shape of the work
     #[arg(long, default_value = "bulk", ignore_case = true)]
     pattern: Pattern,
-    /// The size of a request [default: the whole file for bulk, 4KiB for random]
+    /// The size of a request [default: the whole file for bulk, else 4KiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_positive_size, allow_negative_numbers = true)]
     block: Option<u64>,
     /// How much of the file to use [default: what fits; of a scratch file, up to 1GiB]
@@ -65,6 +67,7 @@ impl Args {
         settings.pattern = match self.pattern {
             Pattern::Bulk => gpusluice_bench::Pattern::Bulk,
             Pattern::Random => gpusluice_bench::Pattern::Random,
+            Pattern::Chase => gpusluice_bench::Pattern::Chase,
         };
         (settings.block, settings.size, settings.write, settings.runs) = (self.block, self.size, self.write, self.runs);
         settings.state = self.warm.then_some(State::Warm).or(self.cold.then_some(State::Cold));

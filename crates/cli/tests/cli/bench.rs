@@ -66,6 +66,19 @@ fn the_users_file_is_untouched_even_by_random_writes() {
 }
 
 #[test]
+fn a_kernels_reads_are_measured_by_both_of_a_volumes_routes() {
+    for device in devices() {
+        for (pattern, work) in [("random", "kernel warm"), ("chase", "chain warm")] {
+            let args = format!("bench --size 1MiB --pattern {pattern} --block 4k --warm --runs 1 --device {device}");
+            let report = Sandbox::new().json(&args);
+            let controls: Vec<_> = results(&report, work).map(|result| &result["receipt"]["legs"][0]["control"]).collect();
+            assert_eq!(controls, ["gpu", "gpu-via-host"]);
+            assert_eq!(results(&report, "launches warm").count(), usize::from(pattern == "chase"));
+        }
+    }
+}
+
+#[test]
 fn the_table_says_whose_figures_it_shows() {
     let printed = Sandbox::new().ok("bench --size 1MiB --block 300k --warm --route buffered --device cpu");
     for expected in ["in calls of 300 KiB", "% link", "no GPU took part", "say nothing about the drive", "Medians of"] {

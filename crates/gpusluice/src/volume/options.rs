@@ -153,7 +153,7 @@ impl VolumeOptions {
     }
 
     /// Opens the `len` bytes from `start` of one file, so that address 0 is the byte at `start`.
-    pub(crate) fn open_window(&self, path: impl AsRef<Path>, start: u64, len: u64) -> Result<Volume> {
+    pub fn open_window(&self, path: impl AsRef<Path>, start: u64, len: u64) -> Result<Volume> {
         self.validate()?;
         Volume::over(Members::open([path], Some(start..start.saturating_add(len)), self)?, self)
     }

@@ -7,15 +7,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpusluice_device::{Grid, Pinned};
+use gpusluice_provenance::{Control, Leg, Operation};
 
 use super::Volume;
+use crate::account::{Stopwatch, provenance_of};
 use crate::kernels::kernels;
-use crate::{Device, Error, ErrorKind, Memory, Mode, Receipt, Result, Stream};
+use crate::{Device, Error, ErrorKind, Memory, Mode, Receipt, Result, Route, RouteRequest, Stream};
 
 kernels!("volume_probe": RANDOM = gpusluice_volume_random, CHASE = gpusluice_volume_chase, HOP = gpusluice_volume_hop);
 
 const MOST_SCRATCH: u64 = 256 << 20;
-const LARGEST_BLOCK: u64 = 1 << 20;
 
 /// A number of reads of one size, at multiples of that size.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,7 @@ pub struct Probe {
     block: u64,
     seed: u64,
     threads: Option<u32>,
+    span: u64,
 }
 
 /// What a run of a [`Probe`] took and found.
@@ -36,8 +38,8 @@ pub struct Run {
     pub elapsed: Duration,
     /// Of everything that was read.
     pub digest: u64,
-    /// The volume's account of this run alone. None for a chain that the host walked.
-    pub receipt: Option<Receipt>,
+    /// The account of this run alone.
+    pub receipt: Receipt,
 }
 
 #[derive(Clone, Copy)]
@@ -57,9 +59,12 @@ struct Parameters {
 struct Hop(Parameters, u64);
 
 impl Probe {
+    /// The most that one read takes.
+    pub const LARGEST_BLOCK: u64 = 1 << 20;
+
     /// Independent reads at uniformly random addresses, by a full grid. `block` is a multiple of 8, up to 1 MiB.
     pub fn random(reads: u64, block: u64) -> Self {
-        Self { is_chain: false, reads, block, seed: 0, threads: None }
+        Self { is_chain: false, reads, block, seed: 0, threads: None, span: u64::MAX }
     }
 
     /// Reads by one warp, each at an address that depends on the bytes of the last.
@@ -75,6 +80,11 @@ impl Probe {
     /// How many threads make the random reads, in place of as many as the device holds.
     pub fn threads(self, threads: u32) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// Keeps the reads to the first `bytes`.
+    pub fn within(self, bytes: u64) -> Self {
+        Self { span: bytes, ..self }
     }
 
     /// Runs it, and waits.
@@ -93,12 +103,13 @@ impl Probe {
         let (mark, started) = (volume.mark()?, Instant::now());
         // SAFETY: the kernel's parameters, and memory that lives until it has ended.
         unsafe { stream.launch(kernel, grid, parameters) }?;
-        stream.synchronize()?;
+        // A sleeping wait would end up to an eighth late, and a chain leaves cores to spare.
+        if self.is_chain { stream.spin() } else { stream.synchronize() }?;
         let elapsed = started.elapsed();
         volume.check_now()?;
         let mut receipt = volume.receipt_since(&mark)?;
         receipt.seconds = elapsed.as_secs_f64();
-        Ok(Run { elapsed, digest: value_of(&digest)?, receipt: Some(receipt) })
+        Ok(Run { elapsed, digest: value_of(&digest)?, receipt })
     }
 
     /// Walks a chain as a program without a volume must: a read on the host and a launch for each hop.
@@ -113,7 +124,8 @@ impl Probe {
         let stream = Stream::new(device)?;
         device.preload(&HOP)?;
 
-        let started = Instant::now();
+        let mut receipt = Receipt::new(Operation::Read, RouteRequest::Buffered, provenance_of(&file, device));
+        let (stopwatch, started) = (Stopwatch::start(), Instant::now());
         for _ in 0..self.reads {
             // SAFETY: the staging holds a block and then the next key, and each kernel has ended before it is touched.
             unsafe {
@@ -124,7 +136,9 @@ impl Probe {
                 hop.0.seed = staging.as_ptr().add(block).cast::<u64>().read_volatile();
             }
         }
-        Ok(Run { elapsed: started.elapsed(), digest: value_of(&digest)?, receipt: None })
+        stopwatch.stop(Duration::ZERO, &mut receipt);
+        receipt.add_leg(Leg::counted(Route::Buffered, Control::Host, self.reads * self.block, self.reads));
+        Ok(Run { elapsed: started.elapsed(), digest: value_of(&digest)?, receipt })
     }
 
     /// Fails unless `run` read exactly what plain reads of `path` give, which holds the volume's bytes.
@@ -182,7 +196,8 @@ impl Probe {
     }
 
     fn blocks_in(&self, len: u64) -> Result<u64> {
-        if self.block.is_multiple_of(8) && (8..=LARGEST_BLOCK.min(len)).contains(&self.block) {
+        let len = len.min(self.span);
+        if self.block.is_multiple_of(8) && (8..=Self::LARGEST_BLOCK.min(len)).contains(&self.block) {
             return Ok(len / self.block);
         }
         Err(Error::invalid(format!(

@@ -211,7 +211,7 @@ fn probes_verify_and_notice_a_wrong_byte() {
             (chase, chase.run(&volume).unwrap()),
             (chase, chase.run_from_host(rig.device(), &disk.paths[0]).unwrap()),
         ];
-        assert_eq!(runs[1].1.receipt.as_ref().unwrap().bytes, 1001 * 512);
+        assert_eq!(runs[1].1.receipt.bytes, 1001 * 512);
         runs.iter().for_each(|(probe, run)| probe.verify(run, &disk.paths[0]).unwrap());
         disk.bytes.iter_mut().skip(77).step_by(2048).for_each(|byte| *byte ^= 1);
         std::fs::write(&disk.paths[0], &disk.bytes).unwrap();

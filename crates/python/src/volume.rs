@@ -1,0 +1,130 @@
+//! The native half of `gpusluice.Volume`.
+
+use std::path::PathBuf;
+
+use gpusluice::VolumeOptions;
+use gpusluice::volume::probe::Probe;
+use pyo3::prelude::*;
+
+use crate::error::{OrRaise, invalid};
+use crate::receipt::Receipt;
+use crate::settings::{self, named, seconds, size, unsigned};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyclass(frozen, module = "gpusluice._native")]
+pub(crate) struct Volume(gpusluice::Volume);
+
+#[pymethods]
+impl Volume {
+    #[new]
+    #[pyo3(signature = (paths, *, device, cache, line, route, mode, pinned, deadline, stripe, queues, queue_depth, threads))]
+    #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
+    fn new(
+        py: Python<'_>,
+        paths: Vec<Object<'_>>,
+        device: &str,
+        cache: &Object<'_>,
+        line: &Object<'_>,
+        route: &str,
+        mode: &str,
+        pinned: Option<&Object<'_>>,
+        deadline: Option<f64>,
+        stripe: &Object<'_>,
+        queues: Option<i64>,
+        queue_depth: Option<i64>,
+        threads: Option<i64>,
+    ) -> PyResult<Self> {
+        let mut options = VolumeOptions::new()
+            .device(named::<gpusluice::DeviceChoice>(device)?)
+            .cache(size("cache", cache)?)
+            .line(size("line", line)?)
+            .stripe(size("stripe", stripe)?)
+            .route(named(route)?)
+            .mode(named(mode)?);
+        if let Some(pinned) = pinned {
+            options = options.pinned(size("pinned", pinned)?);
+        }
+        if let Some(deadline) = deadline {
+            options = options.deadline(seconds("deadline", deadline)?);
+        }
+        let counts: [(_, _, fn(VolumeOptions, usize) -> VolumeOptions); 3] = [
+            ("queues", queues, VolumeOptions::queues),
+            ("queue_depth", queue_depth, VolumeOptions::queue_depth),
+            ("threads", threads, VolumeOptions::threads),
+        ];
+        for (name, count, set) in counts {
+            if let Some(count) = count {
+                options = set(options, unsigned(name, count)? as usize);
+            }
+        }
+        let paths = paths.iter().map(settings::path).collect::<PyResult<Vec<PathBuf>>>()?;
+        py.detach(|| options.open(paths)).map(Self).or_raise()
+    }
+
+    #[getter]
+    fn handle(&self) -> u64 {
+        self.0.handle()
+    }
+
+    #[getter]
+    fn size(&self) -> u64 {
+        self.0.len()
+    }
+
+    #[getter]
+    fn line(&self) -> u64 {
+        self.0.line()
+    }
+
+    #[getter]
+    fn cache_bytes(&self) -> u64 {
+        self.0.cache_bytes()
+    }
+
+    #[getter]
+    fn device(&self) -> String {
+        self.0.device().to_string()
+    }
+
+    #[getter]
+    fn closed(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.is_closed())
+    }
+
+    /// Runs a built-in workload over a volume of one file, and compares what it read with that file.
+    fn probe(&self, py: Python<'_>, pattern: &str, reads: u64, block: u64, seed: u64) -> PyResult<Receipt> {
+        let probe = match pattern {
+            "random" => Probe::random(reads, block).seed(seed),
+            "chase" | "chase from the host" => Probe::chase(reads, block).seed(seed),
+            _ => return Err(invalid(format!("{pattern:?} is not a pattern"))),
+        };
+        let (volume, path) = (&self.0, self.0.path());
+        let run = || if pattern.ends_with("host") { probe.run_from_host(volume.device(), path) } else { probe.run(volume) };
+        py.detach(|| run().and_then(|run| probe.verify(&run, path).map(|()| run.receipt))).map(Receipt).or_raise()
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.check()).or_raise()
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.flush()).or_raise()
+    }
+
+    fn invalidate(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.invalidate()).or_raise()
+    }
+
+    fn abort(&self) {
+        self.0.abort();
+    }
+
+    fn receipt(&self, py: Python<'_>) -> PyResult<Receipt> {
+        py.detach(|| self.0.receipt()).map(Receipt).or_raise()
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.close()).or_raise()
+    }
+}
