@@ -76,7 +76,7 @@ pub(crate) fn count() -> Result<u32> {
 
 /// The GPU whose context is current on this thread. Loads and starts nothing that the program has not.
 pub(crate) fn current() -> Option<u32> {
-    let mut device = 0;
+    let (mut context, mut device) = (null_mut(), 0);
     // SAFETY: with RTLD_NOLOAD the call only looks; the driver answers an error until it has been started.
     unsafe {
         let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
@@ -84,7 +84,9 @@ pub(crate) fn current() -> Option<u32> {
             return None;
         }
         libc::dlclose(library);
-        (sys::cuCtxGetDevice(&mut device) == CUresult::CUDA_SUCCESS).then_some(device as u32)
+        // Asking for the device of no context is an error, which compute-sanitizer would count against the program.
+        let has_context = sys::cuCtxGetCurrent(&mut context) == CUresult::CUDA_SUCCESS && !context.is_null();
+        (has_context && sys::cuCtxGetDevice(&mut device) == CUresult::CUDA_SUCCESS).then_some(device as u32)
     }
 }
 

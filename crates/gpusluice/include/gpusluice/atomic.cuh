@@ -57,8 +57,8 @@ GPUSLUICE_DEVICE void try_replace(u64* word, u64 expected, u64 desired) {
                  : : GPUSLUICE_AT(word), "l"(expected), "l"(desired) : "memory");
 }
 
-// For taking locks and credits, where only stores and atomics follow before the next fence. A GPU makes none of those
-// until it has the result, so it is spared an acquire, which would empty its L1 cache. Both return the old value.
+// For locks and credits. All that these guard are stores and atomics that depend on the result, which a GPU cannot make
+// early. So it is spared an acquire, which would empty its L1 cache. The first two return the old value.
 GPUSLUICE_DEVICE u32 set_bits(u32* word, u32 bits) {
     asm volatile("atom.relaxed.gpu.global.or.b32 %0, [%1], %0;" : "+r"(bits) : GPUSLUICE_AT(word) : "memory");
     return bits;
@@ -69,15 +69,22 @@ GPUSLUICE_DEVICE u32 keep_bits(u32* word, u32 bits) {
     return bits;
 }
 
-// An acquire that the next fence completes.
-GPUSLUICE_DEVICE u32 load_before_fence(const u32* word) { return load_relaxed(word); }
+GPUSLUICE_DEVICE u32 load_guard(const u32* word) { return load_relaxed(word); }
 
 GPUSLUICE_DEVICE void tally(u64* word, u64 amount) {
     asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" : : GPUSLUICE_AT(word), "l"(amount));
 }
 
 GPUSLUICE_DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
-GPUSLUICE_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
+
+// Unlike a fence, these leave the L1 cache alone.
+GPUSLUICE_DEVICE void add_release(u32* word, u32 value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
+}
+
+GPUSLUICE_DEVICE void store_release(u32* word, u32 value) {
+    asm volatile("st.release.gpu.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
+}
 
 GPUSLUICE_DEVICE void store_fenced_system(u32* word, u32 value) {
     asm volatile("st.relaxed.sys.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
@@ -122,7 +129,7 @@ inline Pair load_pair_relaxed(const u64* words) { return {load_relaxed(words), l
 inline void try_replace(u64* word, u64 expected, u64 desired) { compare_exchange_relaxed(word, expected, desired); }
 inline u32 set_bits(u32* word, u32 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQUIRE); }
 inline u32 keep_bits(u32* word, u32 bits) { return __atomic_fetch_and(word, bits, __ATOMIC_ACQUIRE); }
-inline u32 load_before_fence(const u32* word) { return load_acquire(word); }
+inline u32 load_guard(const u32* word) { return load_acquire(word); }
 inline void tally(u64* word, u64 amount) { add_relaxed(word, amount); }
 
 inline void fence() {
@@ -131,7 +138,8 @@ inline void fence() {
 #endif
 }
 
-inline void fence_system() { fence(); }
+inline void add_release(u32* word, u32 value) { add_fenced(word, value); }
+inline void store_release(u32* word, u32 value) { store_fenced(word, value); }
 inline void store_fenced_system(u32* word, u32 value) { store_fenced(word, value); }
 inline u64 load_acquire_system(const u64* word) { return load_acquire(word); }
 

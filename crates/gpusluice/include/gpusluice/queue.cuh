@@ -49,8 +49,10 @@ GPUSLUICE_DEVICE void copy_lines(const State& state, Team team, bool chosen, u32
     team.sync();
 }
 
-// After a fence.
-GPUSLUICE_DEVICE void return_credit(const State& state, u32 slot) { add_fenced(&state.credits[slot / 32], 1u << slot % 32); }
+GPUSLUICE_DEVICE void return_credit(const State& state, u32 slot, bool is_fenced = true) {
+    u32* bank = &state.credits[slot / 32];
+    is_fenced ? add_fenced(bank, 1u << slot % 32) : add_release(bank, 1u << slot % 32);
+}
 
 GPUSLUICE_DEVICE Status report_command(const State& state, u32 opcode, u64 line, Answer answer) {
     return report(state, Status::IoError, line << state.line_shift, bytes_of_line(state, line), opcode << 16 | answer.status());
@@ -104,7 +106,7 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
         if (!patience.wait(state, team, 64)) return false;
     }
     team.sync();
-    const u32 head = Cursor::index(team.leads() ? load_before_fence(&queue.completed) : 0);
+    const u32 head = Cursor::index(team.leads() ? load_guard(&queue.completed) : 0);
     // Four lanes write each command, so that whole commands cross the link.
     const u32 quarters = 4 * count_bits(senders);
     GPUSLUICE_NO_UNROLL
@@ -117,15 +119,13 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
     team.sync();
     if (team.leads()) {
         const u32 tail = wrapped(state, Cursor::index(cursor) + quarters / 4);
-        // The controller must see the commands before it sees the new tail.
-        fence_system();
         // It needs room for completions only when it has commands, so the head is rung here and not by each drain.
         if (head != Cursor::upper(cursor)) store_fenced_system(queue.head_doorbell, head);
-        store_fenced_system(queue.tail_doorbell, tail);
-        count(state, Doorbells);
+        // It must see the commands before it sees the new tail.
+        store_release_system(queue.tail_doorbell, tail);
         // The next holder's doorbell must not overtake this one.
-        fence();
-        store_fenced(&queue.submitted, tail | head << Cursor::upper_shift);
+        store_release(&queue.submitted, tail | head << Cursor::upper_shift);
+        count(state, Doorbells);
     }
     return true;
 }

@@ -135,11 +135,13 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
                 if (hold.kind == Hold::Hit) speculate(false);
             }
 
-            if (state.sets != 0 || !(state.flags & Mapped)) team.fence();
+            // Without a cache there is only a credit to release.
+            const bool is_fenced = state.sets != 0;
+            is_fenced ? team.fence() : team.sync();
             u32 outcome = Outcome::again;
             if (ready) {
                 const bool is_current = release(state, hold, ok, writes ? Tag::dirty : copies ? 0 : Tag::unread);
-                if (slot != nowhere) return_credit(state, slot);
+                if (slot != nowhere) return_credit(state, slot, is_fenced);
                 if (!ok) {
                     outcome = u32(Status::IoError);
                 } else if (is_current && !cleans) {
