@@ -66,7 +66,13 @@ impl Bench<'_> {
         };
         probe.verify(&run, &path)?;
         let Run { receipt, .. } = run;
-        Ok(Sample { seconds: receipt.seconds, cpu_seconds: receipt.cpu_seconds.unwrap_or(0.0), requests: reads, resident, receipt })
+        Ok(Sample {
+            seconds: receipt.seconds,
+            cpu_seconds: receipt.cpu_seconds.unwrap_or(0.0),
+            requests: reads,
+            resident,
+            receipt,
+        })
     }
 
     fn through_a_volume(&self, probe: Probe, route: RouteRequest, on_drive: bool) -> Result<Run> {

@@ -40,7 +40,9 @@ impl Report {
         match (self.pattern, self.block.map(format_size)) {
             (_, None) => writeln!(f, "pattern  bulk, in one call"),
             (Pattern::Bulk, Some(block)) => writeln!(f, "pattern  bulk, in calls of {block}"),
-            (Pattern::Random, Some(block)) => writeln!(f, "pattern  random, blocks of {block} in one list, and from a kernel"),
+            (Pattern::Random, Some(block)) => {
+                writeln!(f, "pattern  random, blocks of {block} in one list, and from a kernel")
+            }
             (Pattern::Chase, Some(block)) => writeln!(f, "pattern  chase, blocks of {block} one after another"),
         }
     }

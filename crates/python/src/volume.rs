@@ -48,7 +48,8 @@ impl Volume {
         if let Some(deadline) = deadline {
             options = options.deadline(seconds("deadline", deadline)?);
         }
-        let counts: [(_, _, fn(VolumeOptions, usize) -> VolumeOptions); 3] = [
+        type Setter = fn(VolumeOptions, usize) -> VolumeOptions;
+        let counts: [(_, _, Setter); 3] = [
             ("queues", queues, VolumeOptions::queues),
             ("queue_depth", queue_depth, VolumeOptions::queue_depth),
             ("threads", threads, VolumeOptions::threads),
@@ -100,7 +101,8 @@ impl Volume {
             _ => return Err(invalid(format!("{pattern:?} is not a pattern"))),
         };
         let (volume, path) = (&self.0, self.0.path());
-        let run = || if pattern.ends_with("host") { probe.run_from_host(volume.device(), path) } else { probe.run(volume) };
+        let run =
+            || if pattern.ends_with("host") { probe.run_from_host(volume.device(), path) } else { probe.run(volume) };
         py.detach(|| run().and_then(|run| probe.verify(&run, path).map(|()| run.receipt))).map(Receipt).or_raise()
     }
 

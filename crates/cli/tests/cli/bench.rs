@@ -71,7 +71,8 @@ fn a_kernels_reads_are_measured_by_both_of_a_volumes_routes() {
         for (pattern, work) in [("random", "kernel warm"), ("chase", "chain warm")] {
             let args = format!("bench --size 1MiB --pattern {pattern} --block 4k --warm --runs 1 --device {device}");
             let report = Sandbox::new().json(&args);
-            let controls: Vec<_> = results(&report, work).map(|result| &result["receipt"]["legs"][0]["control"]).collect();
+            let controls: Vec<_> =
+                results(&report, work).map(|result| &result["receipt"]["legs"][0]["control"]).collect();
             assert_eq!(controls, ["gpu", "gpu-via-host"]);
             assert_eq!(results(&report, "launches warm").count(), usize::from(pattern == "chase"));
         }

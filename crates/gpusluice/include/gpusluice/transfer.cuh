@@ -12,13 +12,10 @@ namespace detail {
 enum class Access {
     Read,
     Write,
-    Peek,  // a read that stops at the first miss
     Load,  // a read into the cache only
     Warm,  // a load that gives up where it would have to wait for another thread
 };
 
-// A Peek's answer to a miss. It is never reported.
-constexpr Status missed = Status::Aborted;
 constexpr u64 no_line = ~0ull;
 
 GPUSLUICE_DEVICE bool contains(const State& state, u64 address, u64 len) {
@@ -47,7 +44,6 @@ GPUSLUICE_DEVICE Hold look_up(const State& state, u64 address, u64 len, bool reu
     if (way != nowhere) {
         return access == Access::Write ? hold_to_write(state, way, line, reuse) : hold_to_read(state, way, line, reuse);
     }
-    if (access == Access::Peek) return busy();
     if (access == Access::Warm) return claim<Need::Prefetch>(state, line);
     if (access != Access::Write) return claim<Need::Read>(state, line);
     Hold hold = claim<Need::Write>(state, line);
@@ -72,11 +68,11 @@ struct Outcome {
 // Each lane keeps `Depth` loads in flight, at four registers each.
 template <Access access, u32 Depth = 4>
 GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8* buffer, u64 len, bool alone) {
-    constexpr bool writes = access == Access::Write, fetches = access != Access::Peek;
+    constexpr bool writes = access == Access::Write;
     constexpr bool copies = access != Access::Load && access != Access::Warm;
     Status status = admit(state, writes, address, len);
     if (status != Status::Ok || (!copies && state.sets == 0)) len = 0;
-    if (copies && fetches && len != 0) count(state, Requests);
+    if (copies && len != 0) count(state, Requests);
 
     Patience patience;
     bool waited = false;
@@ -85,7 +81,7 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
         const bool leads = len != 0 && first == lanes::self();
         Hold hold{};
         if (leads) hold = look_up<access>(state, address, len, copies && !waited);
-        if (!team.any(hold.kind > Hold::Busy) && fetches && access != Access::Warm) {
+        if (!team.any(hold.kind > Hold::Busy) && access != Access::Warm) {
             waited = true;
             if (!wait_for_lines(state, team, patience, hold.kind == Hold::Busy ? hold.way : nowhere)) break;
             continue;
@@ -94,7 +90,7 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
         patience = {};
         if (team.from(first, hold.kind) == Hold::Busy) {
             waited = true;
-            if (!fetches || access == Access::Warm) status = missed, len = 0;
+            if (access == Access::Warm) len = 0;
         }
 
         // What is at hand goes first. Then storage serves as many lanes a turn as there are credits.
@@ -106,7 +102,7 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
             u32 slot = nowhere, counter = CacheBytes;
             Answer answer{0};
             const u8* source = nullptr;
-            if (fetches && !writes && state.flags & Mapped) {
+            if (!writes && state.flags & Mapped) {
                 if (hold.needs_storage()) {
                     const Location at = locate(state, line);
                     source = at.member->mapping + at.offset;
@@ -114,17 +110,15 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
                     count(state, MappedFetches);
                     count(state, MappedFetchedBytes, hold.kind == Hold::Fill ? bytes_of_line(state, line) : piece_of(state, address, len));
                 }
-            } else if (fetches && access != Access::Warm && !team.any(ready)) {
+            } else if (access != Access::Warm && !team.any(ready)) {
                 if (!exchange(state, team, hold.needs_storage(), opcode, line, hold.way, slot, answer)) break;
                 source = staging_of(state, slot);
                 ready = slot != nowhere, counter = QueueBytes + answer.source();
                 if (answer.status() != 0) report_command(state, opcode, line, answer);
             }
             const bool ok = ready && answer.status() == 0;
-            if (fetches) {
-                const u32 fill = ok && hold.kind == Hold::Fill ? bytes_of_line(state, line) : 0;
-                copy_each<Depth>(team, bytes_in(state, hold.way), source, fill);
-            }
+            const u32 fill = ok && hold.kind == Hold::Fill ? bytes_of_line(state, line) : 0;
+            copy_each<Depth>(team, bytes_in(state, hold.way), source, fill);
             if (copies) {
                 const u8* mine = !ok || cleans ? nullptr : hold.kind == Hold::Bypass ? source : bytes_in(state, hold.way);
                 u8* bytes = reinterpret_cast<u8*>(team.from(first, u64(mine)));
@@ -157,7 +151,6 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
                 if (copies && !leads) count(state, Merged);
                 address += piece, len -= piece, waited = false;
                 if (copies) buffer += piece;
-                if (!fetches && len == 0) count(state, Requests);
             } else if (outcome != Outcome::again) {
                 status = Status(outcome), len = 0;
             }

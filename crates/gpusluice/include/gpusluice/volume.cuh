@@ -122,11 +122,6 @@ private:
 // For the library's own kernels. The whole warp calls, as with `warp_read_each`.
 namespace detail {
 
-// Copies what is cached, and never fetches or waits. Where it answers false, part of `to` may have been written.
-GPUSLUICE_DEVICE bool warp_peek_each(Volume volume, u64 address, void* to, u64 len) {
-    return transfer<Access::Peek>(*volume.state, Team::warp(), address, static_cast<u8*>(to), len, false) == Status::Ok;
-}
-
 // Fetches into the cache, and waits for that.
 GPUSLUICE_DEVICE Status warp_load_each(Volume volume, u64 address, u64 len) {
     return transfer<Access::Load>(*volume.state, Team::warp(), address, nullptr, len, false);

@@ -103,9 +103,9 @@ fn a_cache_as_large_as_the_volume_holds_all_of_it() {
         let volume = rig.options().open(&disk.paths).unwrap();
         assert!(volume.cache_bytes() < (lines as u64 + 16) * 512);
         let all: Vec<usize> = (0..lines).collect();
-        assert_eq!(touch(rig, &volume, Verb::PeekEach, &all).statuses(), [status::ABORTED]);
         assert_eq!(touch(rig, &volume, Verb::LoadEach, &all).statuses(), [status::OK]);
-        touch(rig, &volume, Verb::PeekEach, &all).assert_read(&disk.bytes);
+        touch(rig, &volume, Verb::ReadEach, &all).assert_read(&disk.bytes);
+        assert_eq!(stats(&volume).hits, lines as u64);
         assert_eq!(volume.receipt().unwrap().fetched_bytes, Some(lines as u64 * 512));
     }
 }

@@ -124,6 +124,20 @@ fn close_waits_for_a_kernel_that_is_still_writing() {
 }
 
 #[test]
+fn a_flush_leaves_nothing_in_the_page_cache_that_the_drive_lacks() {
+    for rig in rigs() {
+        let disk = Disk::new(1 << 16);
+        if !disk.evict() || disk.unwritten_pages() != Some(0) {
+            return eprintln!("skipped: dirty pages cannot be counted here");
+        }
+        let volume = rig.options().mode(Mode::Update).cache(1024).open(&disk.paths).unwrap();
+        assert_eq!(write(rig, &volume, 0, &[6; 1 << 16]), status::OK);
+        volume.flush().unwrap();
+        assert_eq!(disk.unwritten_pages(), Some(0));
+    }
+}
+
+#[test]
 fn a_second_writer_is_refused_until_the_first_has_closed() {
     let disk = Disk::new(4096);
     let open = || on_the_cpu().mode(Mode::Update).open(&disk.paths);

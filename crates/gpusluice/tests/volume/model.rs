@@ -62,9 +62,8 @@ impl Model {
         use Verb::*;
         let (pieces, mut script, mut reads) = (self.cut(), Script::new(self.threads), Vec::new());
         for first in (0..steps).flat_map(|_| (0..self.threads).step_by(self.rig.lanes())).collect::<Vec<_>>() {
-            let together = self
-                .random
-                .pick(&[Skip, Skip, Skip, Read, Write, WarpRead, WarpWrite, ReadEach, WriteEach, PeekEach, LoadEach]);
+            let together =
+                self.random.pick(&[Skip, Skip, Skip, Read, Write, WarpRead, WarpWrite, ReadEach, WriteEach, LoadEach]);
             let (alignment, longest) = (
                 self.random.pick(&[1, 4, 16]),
                 self.random.pick(&[16, 200, self.rig.pick(3 * self.line, 700, 3 * self.line)]),
@@ -110,9 +109,9 @@ impl Model {
         let script = script.run(self.rig, volume);
         for call in &script.calls {
             let (found, wanted) = (&script.buffers[call.bytes()], &mut expected[call.bytes()]);
-            match (call.status, call.verb) {
-                (status::OK, _) => assert!(found == wanted, "wrong bytes for {call:?}"),
-                (status::IO_ERROR, _) | (status::ABORTED, Verb::PeekEach) => wanted.copy_from_slice(found),
+            match call.status {
+                status::OK => assert!(found == wanted, "wrong bytes for {call:?}"),
+                status::IO_ERROR => wanted.copy_from_slice(found),
                 _ => panic!("{call:?}: {:?}", volume.check()),
             }
         }

@@ -8,7 +8,7 @@ using namespace gpusluice;
 
 enum Verb : u32 {
     Skip, Read, Write, Prefetch, ReadToStack, WriteFromStack, GetElement, SetElement, Trap,
-    WarpRead, WarpWrite, ReadEach, WriteEach, PeekEach, LoadEach,
+    WarpRead, WarpWrite, ReadEach, WriteEach, LoadEach,
 };
 
 struct Call {
@@ -51,7 +51,6 @@ GPUSLUICE_DEVICE Status run(Volume volume, const Call& call, u8* buffer) {
     case WarpWrite: return volume.warp_write(call.address, buffer, call.len);
     case ReadEach: return volume.warp_read_each(call.address, buffer, call.len);
     case WriteEach: return volume.warp_write_each(call.address, buffer, call.len);
-    case PeekEach: return detail::warp_peek_each(volume, call.address, buffer, call.len) ? Status::Ok : Status::Aborted;
     case LoadEach: return detail::warp_load_each(volume, call.address, call.len);
 #if GPUSLUICE_GPU
     case Trap: __trap();

@@ -21,7 +21,6 @@ pub enum Verb {
     WarpWrite,
     ReadEach,
     WriteEach,
-    PeekEach,
     LoadEach,
 }
 

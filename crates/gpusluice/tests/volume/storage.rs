@@ -1,5 +1,6 @@
 //! Seeded bytes in files, and a back end that misbehaves on request in front of the real one.
 
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -74,6 +75,16 @@ impl Disk {
                 found.iter().zip(&wanted).position(|(a, b)| a != b)
             );
         }
+    }
+
+    /// The first file's pages that the drive does not have yet, where the kernel can tell.
+    pub fn unwritten_pages(&self) -> Option<u64> {
+        const SYS_CACHESTAT: libc::c_long = 451;
+        let (file, whole, mut counts) = (std::fs::File::open(&self.paths[0]).unwrap(), [0_u64; 2], [0_u64; 5]);
+        // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
+        let status = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), whole.as_ptr(), counts.as_mut_ptr(), 0) };
+        let [_, dirty, being_written, ..] = counts;
+        (status == 0).then_some(dirty + being_written)
     }
 
     /// Drops the files from the page cache. False, having said so, where O_DIRECT cannot be tested.
