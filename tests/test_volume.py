@@ -21,6 +21,13 @@ def test_a_receipt_accounts_for_a_kernels_reads_even_after_closing(path, data, r
         volume.check()
 
 
+def test_a_policy_excludes_the_route_that_a_kernel_took(path):
+    volume = gs.Volume(path, device="cpu", policy={"exclude": {"page_cache_share_above": 0.5}})
+    volume._volume.probe("random", 10, 256, 0)
+    with pytest.raises(gs.Excluded):
+        volume.close()
+
+
 def test_several_files_are_one_volume(tmp_path):
     for name, size in [("a", 5000), ("b", 4096)]:
         (tmp_path / name).write_bytes(bytes(size))

@@ -194,6 +194,7 @@ class Volume:
         cache: _Size,
         line: _Size,
         route: str,
+        policy: _Policy | None,
         mode: str,
         pinned: _Size | None,
         deadline: float | None,

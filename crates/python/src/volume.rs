@@ -18,7 +18,7 @@ pub(crate) struct Volume(gpusluice::Volume);
 #[pymethods]
 impl Volume {
     #[new]
-    #[pyo3(signature = (paths, *, device, cache, line, route, mode, pinned, deadline, stripe, queues, queue_depth, threads))]
+    #[pyo3(signature = (paths, *, device, cache, line, route, policy, mode, pinned, deadline, stripe, queues, queue_depth, threads))]
     #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
     fn new(
         py: Python<'_>,
@@ -27,6 +27,7 @@ impl Volume {
         cache: &Object<'_>,
         line: &Object<'_>,
         route: &str,
+        policy: Option<&Object<'_>>,
         mode: &str,
         pinned: Option<&Object<'_>>,
         deadline: Option<f64>,
@@ -42,6 +43,9 @@ impl Volume {
             .stripe(size("stripe", stripe)?)
             .route(named(route)?)
             .mode(named(mode)?);
+        if let Some(policy) = policy {
+            options = options.policy(crate::policy::policy(policy)?);
+        }
         if let Some(pinned) = pinned {
             options = options.pinned(size("pinned", pinned)?);
         }
