@@ -157,7 +157,8 @@ impl Measurement {
         let (runs, cpu_seconds) = (samples.len(), median(samples.iter().map(|run| run.cpu_seconds).collect()));
         samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         let Sample { seconds, requests, resident, receipt, .. } = samples.swap_remove(runs / 2);
-        let from_cache = state == Some(State::Warm) && receipt.bytes_by(Route::Odirect) < receipt.bytes;
+        let past_the_cache = [Route::Odirect, Route::Nvfs, Route::P2pdma].map(|route| receipt.bytes_by(route));
+        let from_cache = state == Some(State::Warm) && past_the_cache.iter().sum::<u64>() < receipt.bytes;
         Self {
             work: work.into(),
             requested: receipt.requested,

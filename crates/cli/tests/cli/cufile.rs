@@ -64,6 +64,17 @@ fn a_direct_run_passes_and_a_staged_one_is_excluded() {
 }
 
 #[test]
+fn a_direct_read_of_a_warm_file_is_the_drives_figure() {
+    let sandbox = Sandbox::new();
+    sandbox.write("data", random(1 << 20));
+    let mut command = sandbox.command("bench data --device cpu --route cufile --warm --runs 1 --json");
+    command.env("GPUSLUICE_LIBCUFILE", double(sandbox.root(), 1200));
+    for (routes, medium) in [("n", "drive"), ("x", "page-cache")] {
+        assert_eq!(ends(command.env("DOUBLE_ROUTES", routes), 0).0["results"][0]["medium"], medium);
+    }
+}
+
+#[test]
 fn a_refusal_for_want_of_udev_names_it() {
     let sandbox = Sandbox::new();
     sandbox.write("data", random(4096));
