@@ -92,7 +92,7 @@ impl Transfer<'_> {
         let is_dense =
             bytes >= WORTH_REGISTERING.max((span.end - span.start) / 2) && span.start.is_multiple_of(page_bytes());
         let claim = match request.place {
-            Place::Device(device) if is_dense => Claim::registered(driver, device, span),
+            Place::Device(device) if is_dense && request.is_one_allocation => Claim::registered(driver, device, span),
             _ => Claim::plain(span),
         };
         let (mut small, mut large): (Vec<Piece>, Vec<Piece>) =

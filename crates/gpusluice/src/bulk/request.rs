@@ -79,6 +79,7 @@ pub(super) struct Request {
     /// How many ranges the caller gave.
     pub(super) ranges: u64,
     pub(super) hull: Range<u64>,
+    pub(super) is_one_allocation: bool,
 }
 
 impl Request {
@@ -110,7 +111,14 @@ impl Request {
             Direction::Read => refuse_overlap(&mut pieces, "buffer", |piece| piece.memory - buffer.address())?,
             Direction::Write => refuse_overlap(&mut pieces, "file", |piece| piece.file)?,
         }
-        Ok(Self { direction, place: buffer.place(), hull: hull_of(&pieces), pieces, ranges: ranges.len() as u64 })
+        Ok(Self {
+            direction,
+            place: buffer.place(),
+            hull: hull_of(&pieces),
+            pieces,
+            ranges: ranges.len() as u64,
+            is_one_allocation,
+        })
     }
 
     pub(super) fn require_inside(&self, len: u64) -> Result<()> {

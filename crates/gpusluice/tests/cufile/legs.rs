@@ -2,7 +2,7 @@
 
 use gpusluice::Route::{CufilePosix, CufileUnproven, Nvfs, P2pdma};
 use gpusluice::provenance::Evidence;
-use gpusluice::{Buffer, Device, Memory, Route, Stream};
+use gpusluice::{Buffer, Device, Memory, Route, Scatter, Stream};
 
 use crate::fixture::{MIB, Sample, assert_same, noise};
 use crate::{by_cufile, fallbacks, legs, noted, on_double, read, read_scattered};
@@ -108,6 +108,20 @@ fn a_large_buffer_is_registered_for_the_call_alone_and_need_not_be() {
             assert_eq!((noted("register buffer"), noted("deregister buffer")), (registered, registered));
         },
     );
+}
+
+#[test]
+fn separate_buffers_are_never_registered_as_one() {
+    on_double(&[((1200, "DOUBLE_ROUTES=n"), ())], |()| {
+        let (sample, memory) = (Sample::new(64 * MIB), Memory::new(Device::Cpu, 65 * MIB).unwrap());
+        let start = (memory.address().next_multiple_of(MIB as u64) - memory.address()) as usize;
+        let mut scatter = Scatter::new();
+        for at in [0, 32 * MIB] {
+            scatter.add(Buffer::from(&memory).slice(start + at..start + at + 32 * MIB).unwrap(), at as u64).unwrap();
+        }
+        assert_eq!(legs(&by_cufile(&sample).read_scattered(scatter).unwrap()), [(Nvfs, 64 * MIB, 16)]);
+        assert_eq!(noted("register buffer"), 0);
+    });
 }
 
 #[test]
