@@ -77,6 +77,10 @@ fn a_file_that_cannot_be_read_fails_the_call_and_the_others_are_still_judged() {
     for words in ["newer.json: receipt 1", "upgrade gpusluice", "absent.json: cannot read it", "not text"] {
         assert!(complaint.contains(words), "{complaint}");
     }
+    let mut blank = receipt("nvfs", 1.0, 0.0);
+    blank["seconds"] = serde_json::Value::Null;
+    sandbox.write("blank.json", blank.to_string());
+    sandbox.refuses("judge blank.json --policy policy.toml", 1, &["invalid type: null", "\"seconds\":null`"]);
     sandbox.write("typo.toml", POLICY.replace("nvfs", "nvf"));
     sandbox.refuses("judge direct.json --policy typo.toml", 2, &["typo.toml", "line 2", "did you mean \"nvfs\"?"]);
     sandbox.refuses("judge direct.json", 2, &["--policy"]);

@@ -49,7 +49,7 @@ impl Receipt {
             return Err(ReceiptError::TooLarge(text.len()));
         }
         let text = text.trim_start_matches('\u{feff}');
-        let malformed = |error: serde_json::Error| ReceiptError::Malformed(error.to_string());
+        let malformed = |error: serde_json::Error| ReceiptError::Malformed(format!("{error}{}", context(text, &error)));
         match serde_json::from_str::<Version>(text).map_err(malformed)?.schema {
             0 => return Err(ReceiptError::Malformed("there is no schema 0".into())),
             schema if schema > Self::SCHEMA.into() => return Err(ReceiptError::NewerSchema(schema)),
@@ -79,6 +79,14 @@ impl Receipt {
             _ => Ok(()),
         })
     }
+}
+
+/// What leads up to a wrong value, since serde does not name its key and a receipt is one long line.
+fn context(text: &str, error: &serde_json::Error) -> String {
+    let line = text.lines().nth(error.line().wrapping_sub(1)).unwrap_or_default().as_bytes();
+    let end = error.column().min(line.len());
+    let before = String::from_utf8_lossy(&line[end.saturating_sub(32)..end]).replace(char::is_control, " ");
+    if before.trim().is_empty() { String::new() } else { format!(", after `{}`", before.trim()) }
 }
 
 #[cfg(test)]
