@@ -7,7 +7,7 @@ import atexit
 import os
 
 from gpusluice import _native, checkpoint
-from gpusluice._native import Excluded, File, Flagged, Job, Policy, Receipt, open, pinned_bytes
+from gpusluice._native import Excluded, File, Flagged, Job, KvJob, KvStore, Pager, Policy, Receipt, open, pinned_bytes
 from gpusluice._table import Table
 from gpusluice._volume import Volume
 
@@ -16,6 +16,9 @@ __all__ = [
     "File",
     "Flagged",
     "Job",
+    "KvJob",
+    "KvStore",
+    "Pager",
     "Policy",
     "Receipt",
     "Table",

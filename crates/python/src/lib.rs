@@ -5,6 +5,7 @@ mod checkpoint;
 mod error;
 mod file;
 mod job;
+mod kv;
 mod policy;
 mod ranges;
 mod receipt;
@@ -23,6 +24,8 @@ mod _native {
     use crate::file::{File, open};
     #[pymodule_export]
     use crate::job::{Job, finish_jobs};
+    #[pymodule_export]
+    use crate::kv::{KvJob, KvStore, Pager};
     #[pymodule_export]
     use crate::policy::{Excluded, Flagged, Policy};
     #[pymodule_export]

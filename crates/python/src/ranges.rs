@@ -29,6 +29,13 @@ pub(crate) fn ranges(
     Ok(ranges)
 }
 
+/// One column on its own.
+pub(crate) fn integers(name: &'static str, given: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    let column = Column::of(name, given)?;
+    let mut values = zeroed(column.len, 0)?;
+    column.store(&mut values, |place, value| *place = value).map(|()| values)
+}
+
 /// A broadcast array or a `range` can claim any length at no cost.
 fn zeroed<T: Clone>(len: usize, zero: T) -> PyResult<Vec<T>> {
     let mut values = Vec::new();
@@ -58,7 +65,7 @@ impl<'a, 'py> Column<'a, 'py> {
         }
     }
 
-    fn store(&self, ranges: &mut [ByteRange], set: impl Fn(&mut ByteRange, u64) + Copy) -> PyResult<()> {
+    fn store<R>(&self, ranges: &mut [R], set: impl Fn(&mut R, u64) + Copy) -> PyResult<()> {
         let Self { name, len, .. } = *self;
         if len != ranges.len() {
             return Err(invalid(format!("{name} has {len} entries, and file_offsets has {}", ranges.len())));
@@ -73,24 +80,24 @@ impl<'a, 'py> Column<'a, 'py> {
                 Ok(())
             }
             Some(array) => match array.item {
-                Item::Signed(8) => self.store_as::<i64>(array, ranges, set),
-                Item::Signed(4) => self.store_as::<i32>(array, ranges, set),
-                Item::Signed(2) => self.store_as::<i16>(array, ranges, set),
-                Item::Signed(1) => self.store_as::<i8>(array, ranges, set),
-                Item::Unsigned(8) => self.store_as::<u64>(array, ranges, set),
-                Item::Unsigned(4) => self.store_as::<u32>(array, ranges, set),
-                Item::Unsigned(2) => self.store_as::<u16>(array, ranges, set),
-                Item::Unsigned(1) => self.store_as::<u8>(array, ranges, set),
+                Item::Signed(8) => self.store_as::<i64, R>(array, ranges, set),
+                Item::Signed(4) => self.store_as::<i32, R>(array, ranges, set),
+                Item::Signed(2) => self.store_as::<i16, R>(array, ranges, set),
+                Item::Signed(1) => self.store_as::<i8, R>(array, ranges, set),
+                Item::Unsigned(8) => self.store_as::<u64, R>(array, ranges, set),
+                Item::Unsigned(4) => self.store_as::<u32, R>(array, ranges, set),
+                Item::Unsigned(2) => self.store_as::<u16, R>(array, ranges, set),
+                Item::Unsigned(1) => self.store_as::<u8, R>(array, ranges, set),
                 _ => Err(PyTypeError::new_err(format!("{name} must hold integers in native byte order"))),
             },
         }
     }
 
-    fn store_as<T: Copy + TryInto<u64>>(
+    fn store_as<T: Copy + TryInto<u64>, R>(
         &self,
         array: &Description<'py>,
-        ranges: &mut [ByteRange],
-        set: impl Fn(&mut ByteRange, u64),
+        ranges: &mut [R],
+        set: impl Fn(&mut R, u64),
     ) -> PyResult<()> {
         let stride = array.strides.as_ref().map_or(size_of::<T>() as isize, |strides| strides[0]);
         let mut first = array.address as *const u8;

@@ -43,7 +43,7 @@ pub(crate) struct Settings(pub(crate) gpusluice::FileOptions);
 #[pymethods]
 impl Settings {
     #[new]
-    fn new(
+    pub(crate) fn new(
         route: &str,
         policy: Option<&Bound<'_, PyAny>>,
         pinned: Option<&Bound<'_, PyAny>>,

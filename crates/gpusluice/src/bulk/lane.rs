@@ -9,6 +9,7 @@ use gpusluice_device::thread_cpu;
 
 use super::chunks::Chunk;
 use super::dispatch::Gate;
+use super::precedence::Precedence;
 use super::request::{Direction, Piece, bytes_of};
 use super::staging::Slot;
 use super::work::{Task, Work};
@@ -82,11 +83,16 @@ pub(super) struct Crew<'a> {
     progress: &'a AtomicU64,
     gate: Option<&'a Gate>,
     next: AtomicUsize,
+    gives_way_to: Option<&'a Precedence>,
 }
 
 impl<'a> Crew<'a> {
     pub(super) fn new(work: &'a Work, direction: Direction, progress: &'a AtomicU64, gate: Option<&'a Gate>) -> Self {
-        Self { work, direction, progress, gate, next: AtomicUsize::new(0) }
+        Self { work, direction, progress, gate, next: AtomicUsize::new(0), gives_way_to: None }
+    }
+
+    pub(super) fn under(self, precedence: Option<&'a Precedence>) -> Self {
+        Self { gives_way_to: precedence.filter(|_| self.direction == Direction::Write), ..self }
     }
 
     /// Runs `lane` for each number below `lanes`, the first on this thread. An error stops the taking of tasks, and is
@@ -123,6 +129,7 @@ impl<'a> Crew<'a> {
 
     fn take(&self) -> Result<Option<Task<'a>>> {
         let task = self.work.task(self.next.fetch_add(1, Relaxed));
+        task.and(self.gives_way_to).inspect(|reads| reads.give_way());
         task.and(self.gate).map_or(Ok(()), Gate::keep_open).map(|()| task)
     }
 

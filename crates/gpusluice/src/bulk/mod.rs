@@ -19,6 +19,7 @@ mod mover;
 mod open;
 mod options;
 mod plan;
+mod precedence;
 mod request;
 mod scatter;
 mod space;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::precedence::Precedence;
 use crate::judging::Judge;
 use crate::{File, Mode, Policy, Result, RouteRequest};
 
@@ -14,11 +15,12 @@ pub struct FileOptions {
     pub(super) mode: Mode,
     pub(crate) route: RouteRequest,
     pub(crate) judge: Judge,
-    pub(super) pinned: Option<u64>,
+    pub(crate) pinned: Option<u64>,
     pub(super) staging: Option<u64>,
     pub(super) threads: Option<usize>,
     pub(super) deadline: Duration,
     pub(super) is_read_once: bool,
+    pub(super) precedence: Option<Arc<Precedence>>,
 }
 
 impl Default for FileOptions {
@@ -32,6 +34,7 @@ impl Default for FileOptions {
             staging: None,
             threads: None,
             is_read_once: false,
+            precedence: None,
             deadline,
         }
     }
@@ -87,6 +90,11 @@ impl FileOptions {
     /// Says that pinned pages would not be used again, so that `auto` pins only where cores are too few to copy.
     pub(crate) fn read_once(self) -> Self {
         Self { is_read_once: true, ..self }
+    }
+
+    /// Makes writes give way to reads, among the files that are opened with these options or their clones.
+    pub(crate) fn reads_first(self) -> Self {
+        Self { precedence: Some(Arc::default()), ..self }
     }
 
     /// Opens `path`.

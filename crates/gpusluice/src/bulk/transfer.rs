@@ -99,6 +99,7 @@ impl Transfer<'_> {
 
     fn read(self, version: Version, ledger: &mut Ledger) -> Result<()> {
         let (open, request) = (self.open, self.request);
+        let _reading = open.options.precedence.as_ref().map(|precedence| precedence.reading());
         request.require_inside(version.stamp.len)?;
         if self.held.is_some_and(|(pinned_at, _)| *pinned_at != version) {
             let detail = "the file changed between the call and its turn on the stream; use auto";
@@ -292,6 +293,7 @@ impl<'a> Transfer<'a> {
         'a: 'w,
     {
         Crew::new(work, self.request.direction, &self.open.progress, self.gate)
+            .under(self.open.options.precedence.as_deref())
     }
 
     /// The gate, where its kernel does the moving. For host memory the kernel only holds the stream.

@@ -76,6 +76,8 @@ pub(super) struct Members {
     stripe: u64,
     line: u64,
     claims: Vec<Claim>,
+    /// Whether only a file's shrinking counts as a change.
+    is_beside_writer: bool,
 }
 
 impl Members {
@@ -84,8 +86,15 @@ impl Members {
         window: Option<Range<u64>>,
         options: &VolumeOptions,
     ) -> Result<Self> {
-        let mut members =
-            Self { list: Vec::new(), len: 0, window, stripe: options.stripe, line: options.line, claims: Vec::new() };
+        let mut members = Self {
+            list: Vec::new(),
+            len: 0,
+            window,
+            stripe: options.stripe,
+            line: options.line,
+            claims: Vec::new(),
+            is_beside_writer: false,
+        };
         for path in paths {
             let path = path.as_ref();
             let file = Arc::new(options.mode.open(path)?);
@@ -102,6 +111,11 @@ impl Members {
             return Err(Error::invalid("a volume needs at least one file"));
         }
         members.measure().map(|()| members)
+    }
+
+    pub(super) fn beside_writer(mut self) -> Self {
+        self.release();
+        Self { is_beside_writer: true, ..self }
     }
 
     /// Takes the files as they are now, unless they no longer make a volume.
@@ -145,8 +159,10 @@ impl Members {
 
     /// Fails if someone else has changed a file. After writes of our own, only its length can tell.
     pub(super) fn check(&self, stamps: &[Stamp], we_wrote: bool) -> Result<()> {
-        let differs = |(member, now): &(&Member, &Stamp)| {
-            if we_wrote { member.stamp.len != now.len } else { member.stamp != **now }
+        let differs = |(member, now): &(&Member, &Stamp)| match (self.is_beside_writer, we_wrote) {
+            (true, _) => now.len < member.stamp.len,
+            (_, true) => member.stamp.len != now.len,
+            _ => member.stamp != **now,
         };
         self.list.iter().zip(stamps).find(differs).map_or(Ok(()), |(member, _)| Err(changed(&member.path)))
     }

@@ -158,6 +158,14 @@ impl VolumeOptions {
         Volume::over(Members::open([path], Some(start..start.saturating_add(len)), self)?, self)
     }
 
+    /// Opens a file that this process's Files, opened with `files`, go on writing and lengthening. The caller sees to
+    /// it that kernels read only bytes that have not changed since the volume was opened or invalidated.
+    pub(crate) fn open_beside_writer(self, path: &Path, files: &crate::FileOptions) -> Result<Volume> {
+        let options = Self { mode: Mode::Read, route: files.route, pinned: files.pinned, ..self };
+        options.validate()?;
+        Volume::over(Members::open([path], None, &options)?.beside_writer(), &options)
+    }
+
     fn validate(&self) -> Result<()> {
         let Self { line, block, stripe, cache, .. } = *self;
         let problem = if !line.is_power_of_two() || !(512..=Layout::LARGEST_TRANSFER as u64).contains(&line) {

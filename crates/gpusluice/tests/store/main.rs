@@ -4,4 +4,5 @@ mod checkpoint;
 #[expect(dead_code, reason = "shared with the other test programs")]
 #[path = "../fixture/mod.rs"]
 mod fixture;
+mod kv;
 mod scatter;

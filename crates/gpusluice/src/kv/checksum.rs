@@ -1,0 +1,126 @@
+//! Checksums of blocks in the caller's memory, so that they cover the whole way to the drive and back.
+//! The layouts are those of `kernels/checksum.cu`.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gpusluice_device::{Deferred, Device, Event, Grid, Pinned, Stream};
+use parking_lot::Mutex;
+
+use super::blocks::{Blocks, Move};
+use crate::Result;
+use crate::kernels::kernels;
+
+kernels!("checksum": CHECKSUM = gpusluice_checksum);
+
+/// What one warp sums.
+const PIECE_BYTES: u64 = 64 << 10;
+/// On the CPU, what is worth another thread.
+const THREAD_BYTES: u64 = 4 << 20;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Checksums {
+    pieces: u64,
+    slots: u64,
+    sums: u64,
+    piece_count: u64,
+    slot_count: u64,
+}
+
+/// A kernel's tables and answers, and a stream for a call that has none.
+#[derive(Debug)]
+struct Scratch {
+    memory: Pinned,
+    stream: Stream,
+}
+
+/// Scratch that is kept for the next call, since freeing it would wait for every running kernel.
+#[derive(Debug, Default)]
+pub(super) struct Summer(Arc<Spare>);
+type Spare = Mutex<Vec<Deferred<Scratch>>>;
+
+/// Checksums that a stream has yet to take.
+#[derive(Debug)]
+pub(super) struct Sums {
+    /// Goes back to `spare` when this is dropped.
+    scratch: Option<Deferred<Scratch>>,
+    spare: Arc<Spare>,
+    /// The words of the scratch that take the sums, `pieces` for each block.
+    words: Range<usize>,
+    pieces: usize,
+    /// Follows the kernel.
+    pub(super) end: Event,
+}
+
+impl Summer {
+    /// Queues the checksum of each of `moves`, which is not empty, on `stream` or else on one of its own.
+    ///
+    /// # Safety
+    /// `blocks` has been checked, and both it and the answer live until the stream has passed [`Sums::end`].
+    pub(super) unsafe fn start(&self, blocks: &Blocks, moves: &[Move], stream: Option<&Stream>) -> Result<Sums> {
+        let (device, mut table, mut offset) = (blocks.place().device(), Vec::new(), 0);
+        for &(ref layer, stride) in &blocks.layers {
+            let piece = |at| [layer.address() + at, stride, offset + at, PIECE_BYTES.min(stride - at)];
+            table.extend((0..stride).step_by(PIECE_BYTES as usize).flat_map(piece));
+            offset += stride;
+        }
+        let pieces = table.len() / 4;
+        table.extend(moves.iter().map(|&(position, _)| blocks.slots()[position]));
+        let items = pieces * moves.len();
+        let (scratch, end) = (self.scratch(device, 8 * (table.len() + items))?, Event::new(device)?);
+        let word = |index: usize| scratch.memory.address() + 8 * index as u64;
+        let job = Checksums {
+            pieces: word(0),
+            slots: word(4 * pieces),
+            sums: word(table.len()),
+            piece_count: pieces as u64,
+            slot_count: moves.len() as u64,
+        };
+        let (wanted, most) = match device {
+            Device::Cpu => ((offset * moves.len() as u64).div_ceil(THREAD_BYTES), device.processors()),
+            _ => (items.div_ceil(8) as u64, 8 * device.processors()),
+        };
+        let stream = stream.unwrap_or(&scratch.stream);
+        // SAFETY: the scratch was sized for the table and the sums, and the blocks are the caller's promise.
+        unsafe {
+            scratch.memory.as_ptr().cast::<u64>().copy_from_nonoverlapping(table.as_ptr(), table.len());
+            stream.launch(&CHECKSUM, Grid { blocks: wanted.min(most.into()) as u32, threads: 256 }, job)?;
+        }
+        stream.record(&end).inspect_err(|_| _ = stream.synchronize())?;
+        Ok(Sums { scratch: Some(scratch), spare: self.0.clone(), words: table.len()..table.len() + items, pieces, end })
+    }
+
+    pub(super) fn release(&self) {
+        self.0.lock().clear();
+    }
+
+    fn scratch(&self, device: Device, bytes: usize) -> Result<Deferred<Scratch>> {
+        let mut spare = self.0.lock();
+        match spare.iter().position(|scratch| scratch.stream.device() == device && scratch.memory.bytes() >= bytes) {
+            Some(place) => return Ok(spare.swap_remove(place)),
+            None => drop(spare),
+        }
+        let memory = Pinned::new(device, bytes.next_power_of_two().max(64 << 10))?;
+        Ok(Deferred::new(Scratch { memory, stream: Stream::new(device)? }))
+    }
+}
+
+impl Sums {
+    /// Waits for the checksums.
+    pub(super) fn finish(&self) -> Result<Vec<u64>> {
+        self.end.wait()?;
+        let parts = self.scratch.as_ref().map_or(&[][..], |scratch| {
+            // SAFETY: inside the scratch, and the kernel has ended.
+            unsafe { std::slice::from_raw_parts(scratch.memory.as_ptr().cast::<u64>(), self.words.end) }
+        });
+        let sum = |block: &[u64]| block.iter().fold(0, |sum, part| part.wrapping_add(sum));
+        Ok(parts[self.words.clone()].chunks(self.pieces).map(sum).collect())
+    }
+}
+
+impl Drop for Sums {
+    fn drop(&mut self) {
+        self.spare.lock().extend(self.scratch.take());
+    }
+}

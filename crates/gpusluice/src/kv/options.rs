@@ -1,0 +1,43 @@
+//! How a [`KvStore`] is opened.
+
+use std::path::Path;
+
+use super::KvStore;
+use crate::{FileOptions, Result};
+
+/// Settings for opening a [`KvStore`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct KvOptions {
+    pub(super) block_bytes: Option<u64>,
+    pub(super) capacity: Option<u64>,
+    pub(super) files: FileOptions,
+}
+
+impl KvOptions {
+    /// For a store that exists, as it is.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The length of every block. A new store needs it, and one with another length is refused.
+    pub fn block_bytes(self, bytes: u64) -> Self {
+        Self { block_bytes: Some(bytes), ..self }
+    }
+
+    /// The most bytes of blocks to keep: by default the store's last capacity, or 64 GiB for a new one.
+    /// A lower one than before evicts the blocks that lie beyond it.
+    pub fn capacity(self, bytes: u64) -> Self {
+        Self { capacity: Some(bytes), ..self }
+    }
+
+    /// The route and the other settings of its file, but not the mode.
+    pub fn files(self, files: FileOptions) -> Self {
+        Self { files, ..self }
+    }
+
+    /// Opens the store in `folder`, and makes either if need be. While it is open, nobody else can open it.
+    pub fn open(&self, folder: impl AsRef<Path>) -> Result<KvStore> {
+        KvStore::with(folder.as_ref(), self).map_err(|error| error.on(folder.as_ref()))
+    }
+}

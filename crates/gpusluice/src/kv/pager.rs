@@ -1,0 +1,156 @@
+//! Paging from the GPU: a Volume over the blocks, and pins that keep some of them in place.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use gpusluice_device::Deferred;
+use parking_lot::Mutex;
+
+use super::call::Work;
+use super::directory::Content;
+use super::shared::Shared;
+use super::{Blocks, Key, Number, digests};
+use crate::{Device, Receipt, Result, Volume, VolumeOptions};
+
+/// The most host memory that verifying takes, unless one block is larger.
+const VERIFIED_AT_ONCE: u64 = 64 << 20;
+
+/// A store's blocks as kernels see them: block `n` starts at byte `n * block_bytes` of a `gpusluice::Volume`.
+///
+/// Only pinned blocks may be read. Puts and gets go on meanwhile, and evict none of them. As with a [`Volume`], a call
+/// that waits, waits for the whole device; launch nothing with the handle while another thread pins or closes.
+/// The pins of a pager that is dropped are released by a later blocking call.
+#[derive(Debug)]
+pub struct Pager {
+    shared: Arc<Shared>,
+    volume: Arc<Volume>,
+    pins: Deferred<Mutex<Pins>>,
+}
+
+#[derive(Debug)]
+struct Pins {
+    held: HashMap<Number, Key>,
+    /// The volume may show older bytes for a block that has become known since this time of the directory's.
+    fresh_at: u64,
+    store: Weak<Shared>,
+    device: Device,
+}
+
+impl Pins {
+    /// No kernel is reading them.
+    fn release(&mut self, is_meant: impl Fn(&Key) -> bool) {
+        let Some(store) = self.store.upgrade().filter(|store| store.own().is_ok()) else { return };
+        let mut state = store.books();
+        self.held.extract_if(|_, key| is_meant(key)).for_each(|(number, _)| state.directory.release(number));
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        if !self.held.is_empty() {
+            let _ = self.device.synchronize();
+            self.release(|_| true);
+        }
+    }
+}
+
+impl Pager {
+    pub(super) fn open(shared: Arc<Shared>, options: VolumeOptions) -> Result<Self> {
+        let fresh_at = shared.current()?.directory.tick();
+        let volume = Arc::new(options.open_beside_writer(&shared.disk.blocks_path, &shared.options)?);
+        let mut state = shared.current()?;
+        state.volumes.retain(|volume| volume.strong_count() > 0);
+        state.volumes.push(Arc::downgrade(&volume));
+        drop(state);
+        let pins = Pins { held: HashMap::new(), fresh_at, store: Arc::downgrade(&shared), device: volume.device() };
+        Ok(Self { shared, volume, pins: Deferred::new(Mutex::new(pins)) })
+    }
+
+    /// What a kernel takes as its `gpusluice::Volume`. It never changes, so a captured graph outlasts any pin.
+    pub fn handle(&self) -> u64 {
+        self.volume.handle()
+    }
+
+    /// Where its kernels run.
+    pub fn device(&self) -> Device {
+        self.volume.device()
+    }
+
+    /// Pins the blocks of `keys`, and gives their numbers; none for a key that is absent or damaged. Pins are a set.
+    ///
+    /// A kernel verifies nothing, so a block that this process has neither written nor read is read and verified
+    /// here. If any block is new to the volume, this waits for the device and empties the cache.
+    pub fn pin(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<u64>>> {
+        self.shared.own()?;
+        let (keys, mut pins) = (digests(keys), self.pins.lock());
+        self.volume.check_now()?;
+        self.verify(&keys)?;
+        let (mut state, mut newest) = (self.shared.current()?, 0);
+        let directory = &mut state.directory;
+        let pin = |key: &Key| {
+            let number = directory.find(key)?;
+            let Content::Whole { known_since: since @ 1.., .. } = directory.content(number) else { return None };
+            if pins.held.insert(number, *key).is_none() {
+                directory.hold(number);
+            }
+            newest = newest.max(since);
+            Some(number)
+        };
+        let numbers: Vec<_> = keys.iter().map(pin).collect();
+        state.touch(numbers.iter().flatten().copied());
+        let now = state.directory.tick();
+        drop(state);
+        if newest > pins.fresh_at {
+            // Invalidating forgets a failure, so that is asked for first.
+            self.volume.check().and_then(|()| self.volume.invalidate())?;
+            pins.fresh_at = now;
+        }
+        Ok(numbers.into_iter().map(|number| number.map(|number| number as u64)).collect())
+    }
+
+    /// Leaves each of `keys` that the store has with a block that is known to be whole.
+    fn verify(&self, keys: &[Key]) -> Result<()> {
+        let (shared, state) = (&self.shared, self.shared.current()?);
+        let puts = state.writers_of(keys.iter().filter_map(|key| state.directory.find(key)));
+        let content = |key: &Key| state.directory.find(key).map(|number| state.directory.content(number));
+        let is_unknown = |key: &Key| matches!(content(key), Some(Content::Whole { known_since: 0, .. }));
+        let unknown: Vec<_> = keys.iter().copied().filter(is_unknown).collect();
+        drop(state);
+        puts.iter().filter_map(|put| put.upgrade()).for_each(|put| _ = shared.end_within(&put, Duration::MAX));
+        let (block_bytes, mut rows) = (shared.disk.block_bytes, Vec::new());
+        unknown.chunks((VERIFIED_AT_ONCE / block_bytes).max(1) as usize).try_for_each(|keys| {
+            rows.resize(keys.len() * block_bytes as usize, 0);
+            shared.run(Work::Get, keys, Blocks::rows(&mut rows)).map(drop)
+        })
+    }
+
+    /// Waits for the device, and lets the blocks of `keys` be evicted again.
+    pub fn unpin(&self, keys: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.shared.own()?;
+        let keys: HashSet<_> = digests(keys).into_iter().collect();
+        self.device().synchronize()?;
+        self.pins.lock().release(|key| keys.contains(key));
+        Ok(())
+    }
+
+    /// Waits for the device, and returns the first failure of any kernel. It stays until the pager is closed.
+    pub fn check(&self) -> Result<()> {
+        self.volume.check()
+    }
+
+    /// Waits for the device, and accounts for its kernels' reads. It also works after `close`.
+    pub fn receipt(&self) -> Result<Receipt> {
+        self.volume.receipt()
+    }
+
+    /// Waits for the device, unpins everything, and returns the first failure. Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        if self.shared.own().is_err() {
+            return Ok(());
+        }
+        let closed = self.volume.close();
+        self.pins.lock().release(|_| true);
+        closed
+    }
+}

@@ -1,0 +1,151 @@
+//! The calls of a [`KvStore`].
+
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use gpusluice_device::Device;
+
+use super::call::Work;
+use super::checksum::CHECKSUM;
+use super::shared::Shared;
+use super::{Blocks, KvJob, KvOptions, Pager, digest, digests};
+use crate::{Receipt, Result, Stream, VolumeOptions};
+
+/// Blocks of one length under keys that name their contents, in a folder. Any thread may call it, for any device.
+///
+/// When it is full, a put evicts the blocks that were used longest ago. Whenever its process is killed, each block is
+/// afterwards whole or absent. Dropping it waits for its jobs, but does not make them durable.
+#[derive(Debug)]
+pub struct KvStore(Arc<Shared>);
+
+/// A store's counts of blocks. Those of events are since it was opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// What it has now.
+    pub blocks: u64,
+    /// The most that it may have.
+    pub capacity: u64,
+    /// Those that made room for others.
+    pub evicted: u64,
+    /// Those that failed their checksum or were cut off, and have been dropped.
+    pub damaged: u64,
+}
+
+impl KvStore {
+    /// Opens a store that exists. [`KvOptions`] makes new ones.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        KvOptions::new().open(folder)
+    }
+
+    pub(super) fn with(folder: &Path, options: &KvOptions) -> Result<Self> {
+        let shared = Shared::open(folder, options)?;
+        // Loading waits for running kernels, which a stream-ordered call should not. A failure shows at the launch.
+        Device::current().inspect(|device| _ = device.preload(&CHECKSUM));
+        Ok(Self(Arc::new(shared)))
+    }
+
+    /// Stores a block for each key that it lacks, and says of each key whether it now has it. Only a call with more
+    /// keys than it has room for, beside pinned blocks, leaves some out: the last ones.
+    pub fn put(&self, keys: &[impl AsRef<[u8]>], blocks: Blocks) -> Result<Vec<bool>> {
+        self.0.run(Work::Put, &digests(keys), blocks).map_err(|error| error.on(self.path()))
+    }
+
+    /// Reads the block of each key that it has, and says of each key whether its block arrived and is right.
+    /// The memory of an absent key is left alone. A damaged block counts as absent, but its memory has been written.
+    pub fn get(&self, keys: &[impl AsRef<[u8]>], out: Blocks) -> Result<Vec<bool>> {
+        self.0.run(Work::Get, &digests(keys), out).map_err(|error| error.on(self.path()))
+    }
+
+    /// [`KvStore::put`], after the work that is on `stream` and before any that follows. The keys count as present
+    /// at once, and a get of them comes after it. It waits only if earlier jobs hold the room that it needs.
+    pub fn put_async(&self, keys: &[impl AsRef<[u8]>], blocks: Blocks<'static>, stream: &Stream) -> Result<KvJob> {
+        self.0.queue(Work::Put, &digests(keys), blocks, stream).map_err(|error| error.on(self.path()))
+    }
+
+    /// [`KvStore::get`] in stream order, of the keys that it has now.
+    pub fn get_async(&self, keys: &[impl AsRef<[u8]>], out: Blocks<'static>, stream: &Stream) -> Result<KvJob> {
+        self.0.queue(Work::Get, &digests(keys), out, stream).map_err(|error| error.on(self.path()))
+    }
+
+    /// How many of the leading keys it has. That counts as a use of them.
+    pub fn longest_prefix(&self, keys: &[impl AsRef<[u8]>]) -> Result<usize> {
+        let (keys, mut state) = (digests(keys), self.0.current()?);
+        let numbers: Vec<_> = keys.iter().map_while(|key| state.directory.find(key)).collect();
+        state.touch(numbers.iter().copied());
+        Ok(numbers.len())
+    }
+
+    /// Whether it has the key. That is not a use.
+    pub fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        Ok(self.0.current()?.directory.find(&digest(key.as_ref())).is_some())
+    }
+
+    /// Forgets the keys that it has. Their bytes stay in the file until other blocks take their place.
+    pub fn remove(&self, keys: &[impl AsRef<[u8]>]) -> Result<()> {
+        let (keys, mut state) = (digests(keys), self.0.current()?);
+        let numbers: Vec<_> = keys.iter().filter_map(|key| state.directory.find(key)).collect();
+        self.0.forget(&mut state, numbers.into_iter()).map(drop)
+    }
+
+    /// Lets kernels read blocks that the host has pinned. The mode, route, policy and pinned budget are the store's.
+    pub fn pager(&self, options: VolumeOptions) -> Result<Pager> {
+        Pager::open(self.0.clone(), options)
+    }
+
+    /// Waits for its jobs, makes every block durable, and reports the first failure that nobody has seen.
+    pub fn flush(&self) -> Result<()> {
+        drop(self.0.current()?);
+        self.settle()
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.0.end_all();
+        let durable = self.0.write_uses().and(self.0.disk.sync());
+        self.0.unseen_failure().and(durable)
+    }
+
+    /// Closes its pagers, flushes, and lets others open the folder. Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        if self.0.own().is_err() || std::mem::replace(&mut self.0.books().is_closed, true) {
+            return Ok(());
+        }
+        let volumes = std::mem::take(&mut self.0.books().volumes);
+        let mut results = vec![self.settle()];
+        results.extend(volumes.iter().filter_map(Weak::upgrade).map(|volume| volume.close()));
+        self.0.summer.release();
+        results.extend([self.0.reader.close(), self.0.writer.close()]);
+        self.0.disk.unlock();
+        results.into_iter().collect()
+    }
+
+    /// Whether it has been closed, or belongs to the process from which this one was forked.
+    pub fn is_closed(&self) -> bool {
+        self.0.own().is_err() || self.0.books().is_closed
+    }
+
+    /// Accounts for every put and get that has ended. It also works after `close`.
+    pub fn receipt(&self) -> Result<Receipt> {
+        self.0.own()?;
+        self.0.end_finished();
+        Ok(self.0.books().total.receipt())
+    }
+
+    /// Its counts. They can also be had after `close`.
+    pub fn stats(&self) -> Result<Stats> {
+        self.0.own()?;
+        self.0.end_finished();
+        let (state, capacity) = (self.0.books(), self.0.disk.capacity as u64);
+        Ok(Stats { blocks: state.directory.keys() as u64, capacity, evicted: state.evicted, damaged: state.damaged })
+    }
+
+    /// The length of every block.
+    pub fn block_bytes(&self) -> u64 {
+        self.0.disk.block_bytes
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.0.folder
+    }
+}

@@ -1,0 +1,311 @@
+//! `gpusluice.KvStore`, its jobs and its pagers.
+
+use std::path::Path;
+
+use gpusluice::kv::{self, Blocks, KvOptions};
+use gpusluice::{Buffer, DeviceChoice, VolumeOptions};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyDict, PyList, PyTuple};
+
+use crate::array::Array;
+use crate::error::{OrRaise, invalid};
+use crate::job::wait;
+use crate::ranges::integers;
+use crate::receipt::Receipt;
+use crate::settings::{self, Settings, named, seconds, size};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+fn keys_of(keys: &Object<'_>) -> PyResult<Vec<PyBackedBytes>> {
+    let key = |key: PyResult<Object>| {
+        let key = key?;
+        let refusal = |_| PyTypeError::new_err(format!("keys must be a list of bytes, not of {}", key.get_type()));
+        key.extract().map_err(refusal)
+    };
+    keys.try_iter()?.map(key).collect()
+}
+
+/// A call's arrays, each with its count of slots if they are paged.
+struct Given<'py> {
+    arrays: Vec<(Array<'py>, usize)>,
+    slots: Option<Vec<u64>>,
+}
+
+impl<'py> Given<'py> {
+    fn of(
+        blocks: &Object<'py>,
+        slots: Option<&Object<'py>>,
+        array: impl Fn(&Object<'py>) -> PyResult<Array<'py>>,
+    ) -> PyResult<Self> {
+        let layer = |layer: &Object<'py>| Ok((array(layer)?, layer.len()?));
+        let arrays = match (blocks.is_instance_of::<PyList>() || blocks.is_instance_of::<PyTuple>(), slots) {
+            (true, Some(_)) => blocks.try_iter()?.map(|each| layer(&each?)).collect::<PyResult<_>>()?,
+            (true, None) => return Err(invalid("a list of paged layers needs slots=, a slot for each key")),
+            (false, Some(_)) => vec![layer(blocks)?],
+            (false, None) => vec![(array(blocks)?, 0)],
+        };
+        if arrays.is_empty() {
+            return Err(invalid("the list of layers is empty"));
+        }
+        Ok(Self { arrays, slots: slots.map(|slots| integers("slots", slots)).transpose()? })
+    }
+
+    fn lend(&self, path: &Path) -> PyResult<Blocks<'_>> {
+        join(self.slots.clone(), self.arrays.iter().map(|(array, count)| Ok((array.lend(path)?, *count))))
+    }
+
+    fn keep(self, path: &Path) -> PyResult<Blocks<'static>> {
+        join(self.slots, self.arrays.into_iter().map(|(array, count)| Ok((array.keep(path)?, count))))
+    }
+}
+
+fn join<'a>(
+    slots: Option<Vec<u64>>,
+    mut arrays: impl Iterator<Item = PyResult<(Buffer<'a>, usize)>>,
+) -> PyResult<Blocks<'a>> {
+    let is_paged = slots.is_some();
+    arrays.try_fold(Blocks::paged(slots.unwrap_or_default()), |blocks, array| {
+        let (buffer, count) = array?;
+        let slot_bytes = buffer.len().checked_div(count).unwrap_or(0) as u64;
+        Ok(if is_paged { blocks.layer(buffer, slot_bytes) } else { Blocks::rows(buffer) })
+    })
+}
+
+/// KV-cache blocks of `block_bytes` each, under keys that name their contents, in a folder.
+///
+/// A store that exists remembers its `block_bytes` and `capacity`; a new one's capacity is 64 GiB by default. Keys are
+/// bytes. Blocks are an array with a row for each key, or a list of paged layers with `slots=`, a slot for each key.
+#[pyclass(frozen, module = "gpusluice")]
+pub(crate) struct KvStore(kv::KvStore);
+
+#[pymethods]
+impl KvStore {
+    #[new]
+    #[pyo3(signature = (folder, capacity = None, block_bytes = None, *, route = "auto", policy = None, pinned = None, threads = None))]
+    fn new(
+        folder: &Object<'_>,
+        capacity: Option<&Object<'_>>,
+        block_bytes: Option<&Object<'_>>,
+        route: &str,
+        policy: Option<&Object<'_>>,
+        pinned: Option<&Object<'_>>,
+        threads: Option<i64>,
+    ) -> PyResult<Self> {
+        let mut options = KvOptions::new().files(Settings::new(route, policy, pinned, threads)?.0);
+        if let Some(capacity) = capacity {
+            options = options.capacity(size("capacity", capacity)?);
+        }
+        if let Some(bytes) = block_bytes {
+            options = options.block_bytes(size("block_bytes", bytes)?);
+        }
+        let (py, folder) = (folder.py(), settings::path(folder)?);
+        py.detach(|| options.open(folder)).map(Self).or_raise()
+    }
+
+    /// Stores the block of each key that it lacks, evicting the least recently used. Returns a bool a key: whether
+    /// it now has it. Only a call with more keys than it has room for leaves some out, the last ones.
+    #[pyo3(signature = (keys, blocks, slots = None))]
+    fn put<'py>(&self, keys: &Object<'py>, blocks: &Object<'py>, slots: Option<&Object<'py>>) -> PyResult<Vec<bool>> {
+        let (py, keys, given) = (keys.py(), keys_of(keys)?, Given::of(blocks, slots, Array::of)?);
+        let blocks = given.lend(self.0.path())?;
+        py.detach(|| self.0.put(&keys, blocks)).or_raise()
+    }
+
+    /// Reads blocks into `out`. Returns a bool a key: whether its block arrived and passed its checksum.
+    #[pyo3(signature = (keys, out, slots = None))]
+    fn get<'py>(&self, keys: &Object<'py>, out: &Object<'py>, slots: Option<&Object<'py>>) -> PyResult<Vec<bool>> {
+        let (py, keys, given) = (keys.py(), keys_of(keys)?, Given::of(out, slots, Array::of)?);
+        let out = given.lend(self.0.path())?;
+        py.detach(|| self.0.get(&keys, out)).or_raise()
+    }
+
+    /// `put` in the order of `stream`, by default the framework's current one. The keys count as present at once.
+    #[pyo3(signature = (keys, blocks, slots = None, stream = None))]
+    fn put_async<'py>(
+        &self,
+        keys: &Object<'py>,
+        blocks: &Object<'py>,
+        slots: Option<&Object<'py>>,
+        stream: Option<&Object<'py>>,
+    ) -> PyResult<KvJob> {
+        let given = Given::of(blocks, slots, |array| Array::on(array, stream))?;
+        let (py, keys, stream) = (keys.py(), keys_of(keys)?, given.arrays[0].0.stream());
+        let blocks = given.keep(self.0.path())?;
+        py.detach(|| self.0.put_async(&keys, blocks, &stream)).map(KvJob).or_raise()
+    }
+
+    /// `get` in the order of `stream`, by default the framework's current one.
+    #[pyo3(signature = (keys, out, slots = None, stream = None))]
+    fn get_async<'py>(
+        &self,
+        keys: &Object<'py>,
+        out: &Object<'py>,
+        slots: Option<&Object<'py>>,
+        stream: Option<&Object<'py>>,
+    ) -> PyResult<KvJob> {
+        let given = Given::of(out, slots, |array| Array::on(array, stream))?;
+        let (py, keys, stream) = (keys.py(), keys_of(keys)?, given.arrays[0].0.stream());
+        let out = given.keep(self.0.path())?;
+        py.detach(|| self.0.get_async(&keys, out, &stream)).map(KvJob).or_raise()
+    }
+
+    /// How many of the leading keys it has. That counts as a use of them.
+    fn longest_prefix(&self, keys: &Object<'_>) -> PyResult<usize> {
+        let (py, keys) = (keys.py(), keys_of(keys)?);
+        py.detach(|| self.0.longest_prefix(&keys)).or_raise()
+    }
+
+    /// Forgets the keys that it has.
+    fn remove(&self, keys: &Object<'_>) -> PyResult<()> {
+        let (py, keys) = (keys.py(), keys_of(keys)?);
+        py.detach(|| self.0.remove(&keys)).or_raise()
+    }
+
+    /// Lets kernels read blocks that the host has pinned. The settings are a Volume's.
+    #[pyo3(signature = (device = None, *, cache = None, line = None, deadline = None))]
+    fn pager(
+        &self,
+        py: Python<'_>,
+        device: Option<&Object<'_>>,
+        cache: Option<&Object<'_>>,
+        line: Option<&Object<'_>>,
+        deadline: Option<f64>,
+    ) -> PyResult<Pager> {
+        let mut options = VolumeOptions::new()
+            .cache(cache.map_or(Ok(0), |cache| size("cache", cache))?)
+            .line(line.map_or(Ok(16 << 10), |line| size("line", line))?);
+        if let Some(device) = device {
+            let name = py.import("gpusluice._frameworks")?.call_method1("device_name", (device,))?;
+            options = options.device(named::<DeviceChoice>(&name.extract::<String>()?)?);
+        }
+        if let Some(deadline) = deadline {
+            options = options.deadline(seconds("deadline", deadline)?);
+        }
+        py.detach(|| self.0.pager(options)).map(Pager).or_raise()
+    }
+
+    /// Waits for its jobs, makes every block durable, and raises the first error that nobody has seen.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.flush()).or_raise()
+    }
+
+    /// Closes its pagers, flushes, and lets others open the folder.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.close()).or_raise()
+    }
+
+    /// Accounts for every put and get that has ended. It also works after `close`.
+    fn receipt(&self, py: Python<'_>) -> PyResult<Receipt> {
+        py.detach(|| self.0.receipt()).map(Receipt).or_raise()
+    }
+
+    /// Counts of blocks: `blocks` and `capacity`, and since it was opened `evicted` and `damaged`.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let kv::Stats { blocks, capacity, evicted, damaged, .. } = py.detach(|| self.0.stats()).or_raise()?;
+        let counts = [("blocks", blocks), ("capacity", capacity), ("evicted", evicted), ("damaged", damaged)];
+        pyo3::types::IntoPyDict::into_py_dict(counts, py)
+    }
+
+    /// The length of every block.
+    #[getter]
+    fn block_bytes(&self) -> u64 {
+        self.0.block_bytes()
+    }
+
+    /// Whether it has been closed.
+    #[getter]
+    fn closed(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.is_closed())
+    }
+
+    fn __contains__(&self, py: Python<'_>, key: PyBackedBytes) -> PyResult<bool> {
+        py.detach(|| self.0.contains(&key)).or_raise()
+    }
+
+    fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(py.detach(|| self.0.stats()).or_raise()?.blocks as usize)
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(py)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<gpusluice.KvStore {:?} with blocks of {} bytes>", self.0.path(), self.0.block_bytes())
+    }
+}
+
+/// A stream-ordered put or get. It goes on, and keeps its arrays alive, whether or not this object is kept.
+#[pyclass(frozen, module = "gpusluice")]
+pub(crate) struct KvJob(kv::KvJob);
+
+#[pymethods]
+impl KvJob {
+    /// Whether it has ended, well or badly.
+    fn done(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.done())
+    }
+
+    /// Waits for it, and returns a bool a key as the blocking call does. After a timeout or Ctrl-C the job goes on.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<bool>> {
+        wait(py, timeout, |time| self.0.wait_for(time))
+    }
+}
+
+/// A store's pinned blocks as kernels see them: block `n` starts at byte `n * block_bytes` of the volume `handle`.
+#[pyclass(frozen, module = "gpusluice")]
+pub(crate) struct Pager(kv::Pager);
+
+#[pymethods]
+impl Pager {
+    /// Pass it to a kernel as its `gpusluice::Volume`. It never changes, so a captured graph outlasts any pin.
+    #[getter]
+    fn handle(&self) -> u64 {
+        self.0.handle()
+    }
+
+    /// Keeps the blocks of `keys` in place, and returns their numbers: -1 for a key that is absent or damaged.
+    fn pin(&self, keys: &Object<'_>) -> PyResult<Vec<i64>> {
+        let (py, keys) = (keys.py(), keys_of(keys)?);
+        let numbers = py.detach(|| self.0.pin(&keys)).or_raise()?;
+        Ok(numbers.into_iter().map(|number| number.map_or(-1, |number| number as i64)).collect())
+    }
+
+    /// Waits for the device, and lets the blocks of `keys` be evicted again.
+    fn unpin(&self, keys: &Object<'_>) -> PyResult<()> {
+        let (py, keys) = (keys.py(), keys_of(keys)?);
+        py.detach(|| self.0.unpin(&keys)).or_raise()
+    }
+
+    /// Waits for the device, and raises the first error of any kernel.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.check()).or_raise()
+    }
+
+    /// Waits for the device, and accounts for its kernels' reads. It also works after `close`.
+    fn receipt(&self, py: Python<'_>) -> PyResult<Receipt> {
+        py.detach(|| self.0.receipt()).map(Receipt).or_raise()
+    }
+
+    /// Waits for the device, unpins everything, and raises the first error.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.close()).or_raise()
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(py)
+    }
+}

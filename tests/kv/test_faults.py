@@ -1,0 +1,194 @@
+import errno
+import os
+import struct
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpusluice as gs
+from frameworks import same
+from kv.samples import blocks_of, flip, keys_of, present, put, python, sealed
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_one_damaged_block_of_a_hundred_is_absent_until_it_is_put_again(tmp_path, framework, is_async):
+    keys, out = keys_of(range(100)), framework.poisoned((100, 5000))
+    with gs.KvStore(tmp_path, block_bytes=5000) as store:
+        put(store, range(100))
+        flip(tmp_path / "kv-blocks.bin", 38 * 5000 - 1)
+        found = store.get_async(keys, out).wait() if is_async else store.get(keys, out)
+        assert (found, store.longest_prefix(keys)) == ([number != 37 for number in range(100)], 37)
+        assert same(out[38:], blocks_of(range(38, 100), 5000))
+    assert store.stats()["damaged"] == 1
+    with gs.KvStore(tmp_path) as store:
+        assert store.longest_prefix(keys) == 37
+        put(store, range(100))
+        assert len(present(store, range(100))) == 100
+
+
+def test_a_file_that_is_cut_short_or_has_a_damaged_record_loses_only_those_blocks(tmp_path):
+    blocks = tmp_path / "kv-blocks.bin"
+    with gs.KvStore(tmp_path, block_bytes=100) as store:
+        put(store, range(8))
+        os.truncate(blocks, 799)
+        with pytest.raises(EOFError, match=r"kv-blocks\.bin"):
+            present(store, range(8))
+        assert present(store, range(8)) == [*range(7)]
+    os.truncate(blocks, 699)
+    flip(tmp_path / "kv-index.bin", 64 * 3 + 33)
+    with gs.KvStore(tmp_path) as store:
+        assert (len(store), present(store, range(8))) == (5, [0, 1, 3, 4, 5])
+        put(store, range(8))
+        assert len(present(store, range(8))) == 8
+
+
+def test_a_job_that_failed_unasked_is_raised_by_flush_once(tmp_path):
+    with gs.KvStore(tmp_path, block_bytes=100) as store:
+        put(store, [0])
+        os.truncate(tmp_path / "kv-blocks.bin", 99)
+        store.get_async(keys_of([0]), np.zeros(100, np.uint8))
+        with pytest.raises(EOFError):
+            store.flush()
+
+
+def test_threads_that_put_get_and_evict_at_once_never_mix_up_keys(tmp_path, framework):
+    size = 9000
+    truth = blocks_of(range(60), size)
+
+    def work(seed):
+        random, hits = np.random.default_rng(seed), 0
+        for _ in range(60):
+            numbers, is_async = random.integers(0, 60, 4), random.random() < 0.5
+            if random.random() < 0.5:
+                keys, blocks = keys_of(numbers), framework.put(truth[numbers])
+                assert all(store.put_async(keys, blocks).wait() if is_async else store.put(keys, blocks))
+                continue
+            keys, out = keys_of(numbers), framework.poisoned((4, size))
+            found = store.get_async(keys, out).wait() if is_async else store.get(keys, out)
+            assert all(same(out[row], truth[numbers[row]]) for row in np.flatnonzero(found).tolist())
+            hits += sum(found)
+        return hits
+
+    with gs.KvStore(tmp_path, 16 * size, size) as store, ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(work, range(4))) > 40
+    assert (store.stats()["damaged"], store.stats()["evicted"] > 100) == (0, True)
+
+
+def test_three_times_the_capacity_keeps_the_newest_blocks_and_those_in_use(tmp_path):
+    with gs.KvStore(tmp_path, 10 * 1000 + 999, 1000) as store:
+        for first in range(0, 30, 3):
+            assert all(put(store, range(first, first + 3)))
+            assert store.longest_prefix(keys_of([0])) == 1
+        assert store.stats() == {"blocks": 10, "capacity": 10, "evicted": 20, "damaged": 0}
+    assert (tmp_path / "kv-blocks.bin").stat().st_size == 10_000
+    with gs.KvStore(tmp_path) as store:
+        # The order of use survives, and a sequence loses its end first.
+        put(store, [99])
+        assert present(store, range(30)) == [0, 21, 22, *range(24, 30)]
+        assert put(store, range(100, 130)) == [True] * 10 + [False] * 20
+    with gs.KvStore(tmp_path, capacity=4000) as store:
+        assert len(present(store, range(130))) == 4
+    assert (tmp_path / "kv-blocks.bin").stat().st_size == 4000
+
+
+FILL = """
+with gs.KvStore(sys.argv[1], "1GiB", "64k") as store:
+    assert all(all(put(store, range(first, first + 5))) for first in range(0, 100, 5))
+    kept = present(store, range(100))
+    print(len(kept), kept[-5:] == [*range(95, 100)])
+try:
+    put(gs.KvStore(sys.argv[1] + "/large", "1GiB", "2MiB"), [0])
+except OSError as error:
+    print(error.errno)
+"""
+
+
+def test_a_limit_on_the_files_size_makes_the_store_full_early(tmp_path):
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    assert python(limit + FILL, tmp_path).communicate()[0].split() == ["16", "True", str(errno.EFBIG)]
+
+
+def test_a_full_disk_makes_the_store_full_early(tmp_path):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"', tmp_path]
+    if subprocess.run(["env", *mount, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs a mount namespace, for a small file system")
+    assert python(FILL, tmp_path, within=mount).communicate()[0].split() == ["15", "True", str(errno.ENOSPC)]
+
+
+@pytest.mark.parametrize("call", ["put(keys, blocks)", "put_async(keys, blocks).wait()"])
+def test_after_a_kill_at_any_moment_each_block_is_whole_or_absent(tmp_path, call):
+    program = f"""
+store = gs.KvStore(sys.argv[1], "3MiB", "256k")
+truth = blocks_of(range(40), store.block_bytes)
+for first in range(int(sys.argv[2]), 1 << 30, 4):
+    keys, blocks = keys_of(range(first % 40, first % 40 + 4)), truth[first % 40 :][:4]
+    store.{call}
+    print(first % 40, flush=True)
+"""
+    for round_, delay in enumerate(np.random.default_rng(0).uniform(0, 0.05, 6)):
+        with python(program, tmp_path, 4 * round_) as child:
+            first = child.stdout.readline()
+            time.sleep(delay)
+            child.kill()
+            last = int((first + child.stdout.read()).split()[-1])
+        with gs.KvStore(tmp_path) as store:
+            claimed, kept = len(store), present(store, range(40))
+            assert (len(kept), store.stats()["damaged"]) == (claimed, 0)
+            assert set(kept) >= set(range(last, last + 4))
+
+
+def test_a_second_user_is_refused_until_the_first_has_closed_or_gone(tmp_path):
+    program = """
+import os
+store = gs.KvStore(sys.argv[1], block_bytes=8)
+if os.fork() == 0:
+    try:
+        put(store, [1])
+    except ValueError as error:
+        store.close()
+        os._exit(0 if "forked" in str(error) else 1)
+    os._exit(1)
+print(os.wait()[1], put(store, [2]), flush=True)
+import time; time.sleep(60)
+"""
+    with python(program, tmp_path) as child:
+        try:
+            assert child.stdout.readline() == "0 [True]\n"
+            with pytest.raises(OSError, match="has it open") as raised:
+                gs.KvStore(tmp_path)
+        finally:
+            child.kill()
+    assert raised.value.errno == errno.EBUSY
+    first = gs.KvStore(tmp_path)
+    with pytest.raises(OSError, match="has it open"):
+        gs.KvStore(tmp_path)
+    first.put_async(keys_of([3]), blocks_of([3], 8))
+    del first
+    assert present(gs.KvStore(tmp_path), range(4)) == [2, 3]
+
+
+def test_a_store_that_is_not_what_was_asked_for_is_refused_and_left_alone(tmp_path):
+    for options, message in [({}, "needs block_bytes"), ({"block_bytes": 0}, "above zero")]:
+        with pytest.raises(ValueError, match=message):
+            gs.KvStore(tmp_path / "new", **options)
+    assert not list(tmp_path.iterdir())
+    with gs.KvStore(tmp_path, block_bytes=8) as store:
+        put(store, [0])
+    index = tmp_path / "kv-index.bin"
+    whole = index.read_bytes()
+    for header, options, message in [
+        (whole[:64], {"block_bytes": 16}, "have 8 bytes, not 16"),
+        (whole[:64], {"capacity": 7}, "holds no block"),
+        (sealed(whole[:8] + struct.pack("<Q", 2) + whole[16:56], 0), {}, "version 2"),
+        (whole[:16] + b"\x09" + whole[17:64], {}, "damaged"),
+        (b"notes".ljust(64), {"block_bytes": 8}, "not the index"),
+    ]:
+        index.write_bytes(header + whole[64:])
+        with pytest.raises(ValueError, match=message):
+            gs.KvStore(tmp_path, **options)
+        assert index.read_bytes() == header + whole[64:]
+    index.write_bytes(whole)
+    assert present(gs.KvStore(tmp_path), [0]) == [0]
