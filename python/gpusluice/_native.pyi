@@ -66,7 +66,7 @@ def save_checkpoint(
 
 @final
 class Settings:
-    def __new__(cls, route: str, policy: Any, pinned: _Size | None, threads: int | None) -> Self: ...
+    def __new__(cls, route: str, policy: _Policy | None, pinned: _Size | None, threads: int | None) -> Self: ...
 
 @final
 class Checkpoint:
@@ -91,7 +91,7 @@ class KvStore:
         block_bytes: _Size | None = None,
         *,
         route: str = "auto",
-        policy: Any = None,
+        policy: _Policy | None = None,
         pinned: _Size | None = None,
         threads: int | None = None,
     ) -> Self: ...

@@ -152,3 +152,19 @@ gs.checkpoint.save_file({"a": np.ones(1)}, sys.argv[1] + "/bad", background=True
     errors = python(program, tmp_path, stderr=subprocess.PIPE, text=True).communicate()[1]
     assert f"failed: {tmp_path}/bad" in errors
     assert gs.checkpoint.load_file(tmp_path / "good", framework="numpy")["a"].sum() == 4 << 20
+
+
+@pytest.mark.parametrize("size", [None, 2000])
+@pytest.mark.parametrize("rule", [{"routes_other_than": ["nvfs"]}, {"page_cache_share_above": 0}])
+def test_a_policy_judges_saves_and_loads_and_an_excluded_save_changes_nothing(tmp_path, rule, size):
+    with pytest.warns(gs.Flagged):
+        save_file(random_tensors(0), tmp_path, max_shard_size=size, policy={"flag": rule})
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(gs.Excluded):
+        save_file(random_tensors(1), tmp_path, max_shard_size=size, policy={"exclude": rule})
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+    with pytest.raises(gs.Excluded):
+        load(tmp_path, policy={"exclude": rule})
+    with gs.checkpoint.open(tmp_path, framework="numpy", policy={"flag": rule}) as opened, pytest.warns(gs.Flagged):
+        opened.load()
+    assert opened.receipt().verdict["outcome"] == "flag"

@@ -192,3 +192,12 @@ def test_a_store_that_is_not_what_was_asked_for_is_refused_and_left_alone(tmp_pa
         assert index.read_bytes() == header + whole[64:]
     index.write_bytes(whole)
     assert present(gs.KvStore(tmp_path), [0]) == [0]
+
+
+def test_a_policy_judges_each_call_and_an_excluded_put_stores_nothing(tmp_path):
+    rule = {"routes_other_than": ["odirect"]}
+    with gs.KvStore(tmp_path, block_bytes=8, policy={"exclude": rule}) as store, pytest.raises(gs.Excluded):
+        put(store, [0])
+    assert (len(store), store.receipt().verdict["outcome"]) == (0, "exclude")
+    with pytest.warns(gs.Flagged), gs.KvStore(tmp_path, policy={"flag": rule}) as store:
+        assert put(store, [0]) == [True]

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::array::Array;
 use crate::error::OrRaise;
 use crate::job::wait;
+use crate::policy::delivered;
 use crate::receipt::Receipt;
 use crate::settings::{self, Settings, size};
 
@@ -53,7 +54,7 @@ impl Checkpoint {
             Ok(Target::new(name, array.lend(self.0.path())?).slice(slice.iter().map(|&(start, stop)| start..stop)))
         });
         let targets = targets.collect::<PyResult<_>>()?;
-        py.detach(|| self.0.load_into(targets)).map(Receipt).or_raise()
+        delivered(py.detach(|| self.0.load_into(targets)))
     }
 
     fn receipt(&self) -> Receipt {
@@ -87,7 +88,7 @@ pub(crate) fn save_checkpoint<'py>(
     let sources = sources.collect::<PyResult<_>>()?;
     match background {
         true => Saving(py.detach(|| options.save_in_background(sources, &path)).or_raise()?).into_bound_py_any(py),
-        false => Receipt(py.detach(|| options.save(sources, &path)).or_raise()?).into_bound_py_any(py),
+        false => delivered(py.detach(|| options.save(sources, &path)))?.into_bound_py_any(py),
     }
 }
 
@@ -105,7 +106,7 @@ impl Saving {
     /// Waits until the checkpoint is durable, and returns the receipt or raises the error.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Receipt> {
-        wait(py, timeout, |time| self.0.wait_for(time)).map(Receipt)
+        delivered(Ok(wait(py, timeout, |time| self.0.wait_for(time))?))
     }
 }
 

@@ -12,6 +12,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use crate::array::Array;
 use crate::error::{OrRaise, invalid};
 use crate::job::wait;
+use crate::policy::delivered;
 use crate::ranges::integers;
 use crate::receipt::Receipt;
 use crate::settings::{self, Settings, named, seconds, size};
@@ -188,12 +189,15 @@ impl KvStore {
 
     /// Waits for its jobs, makes every block durable, and raises the first error that nobody has seen.
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.flush()).or_raise()
+        delivered(py.detach(|| self.0.flush().and_then(|()| self.0.receipt()))).map(drop)
     }
 
     /// Closes its pagers, flushes, and lets others open the folder.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.close()).or_raise()
+        if self.closed(py) {
+            return Ok(());
+        }
+        delivered(py.detach(|| self.0.close().and_then(|()| self.0.receipt()))).map(drop)
     }
 
     /// Accounts for every put and get that has ended. It also works after `close`.

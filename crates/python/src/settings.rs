@@ -50,8 +50,8 @@ impl Settings {
         threads: Option<i64>,
     ) -> PyResult<Self> {
         let mut options = gpusluice::FileOptions::new().route(named(route)?);
-        if policy.is_some() {
-            return Err(invalid("policies are not supported here"));
+        if let Some(policy) = policy {
+            options = options.policy(crate::policy::policy(policy)?);
         }
         if let Some(pinned) = pinned {
             options = options.pinned(size("pinned", pinned)?);

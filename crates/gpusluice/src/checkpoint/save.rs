@@ -168,6 +168,7 @@ impl Draft {
         } else {
             write(&last, sources)?;
         }
+        let receipt = total.conclude().map_err(|error| error.on(&names.single))?;
         // A commit can fail after the index has its name, and by then the shards must stay.
         unfinished.0.clear();
         last.commit()?;
@@ -180,7 +181,7 @@ impl Draft {
         }
         let replaced = old.iter().flat_map(|old| old.0.keys()).filter(|name| names.is_shard(name));
         drop(Doomed(replaced.map(|name| names.folder().join(name)).collect()));
-        total.conclude().map_err(|error| error.on(&names.single))
+        Ok(receipt)
     }
 }
 

@@ -15,6 +15,7 @@ use super::checksum::Summer;
 use super::directory::{Content, Directory};
 use super::disk::{Disk, is_out_of_room};
 use super::{Key, KvOptions, Number};
+use crate::judging::Judge;
 use crate::provenance::Operation;
 use crate::total::Total;
 use crate::{Error, ErrorKind, File, FileOptions, Mode, Receipt, Result, Volume};
@@ -112,7 +113,8 @@ impl Shared {
             state: Mutex::new(State {
                 directory,
                 is_closed: false,
-                total: Total::new(Operation::Read, &options.files),
+                // The files judge each call, and the sum keeps the worst verdict.
+total: Total::new(Operation::Read, &options.files.clone().judged_by(Judge::default())),
                 evicted: 0,
                 damaged: 0,
                 volumes: Vec::new(),
@@ -275,6 +277,7 @@ impl Shared {
             let lost = (len / self.disk.block_bytes) as usize..state.directory.len();
             state.damaged += self.forget(state, lost).unwrap_or(0);
         }
+        state.total.add_excluded(error);
         state.failed.retain(|earlier| !earlier.was_reported());
         state.failed.push(call.clone());
     }
