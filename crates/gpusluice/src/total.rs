@@ -41,7 +41,8 @@ impl Total {
 
     /// The sum, with the policy's verdict.
     pub(crate) fn receipt(&self) -> Receipt {
-        self.judge.marked(self.sum.clone().unwrap_or_else(|| Receipt::new(self.operation, self.route, Default::default())))
+        self.judge
+            .marked(self.sum.clone().unwrap_or_else(|| Receipt::new(self.operation, self.route, Default::default())))
     }
 
     /// The sum, unless the policy excludes it.

@@ -149,7 +149,8 @@ impl Checkpoint {
         for group in reads.chunk_by(|a, b| (a.shard, a.buffer.place()) == (b.shard, b.buffer.place())) {
             let shard = &self.shards[group[0].shard];
             let mut read = |scatter| {
-                let receipt = shard.file.read_scattered(scatter).inspect_err(|error| self.total.lock().add_excluded(error))?;
+                let receipt =
+                    shard.file.read_scattered(scatter).inspect_err(|error| self.total.lock().add_excluded(error))?;
                 total.add(&receipt);
                 self.total.lock().add(&receipt);
                 Ok::<_, Error>(())

@@ -114,7 +114,7 @@ impl Shared {
                 directory,
                 is_closed: false,
                 // The files judge each call, and the sum keeps the worst verdict.
-total: Total::new(Operation::Read, &options.files.clone().judged_by(Judge::default())),
+                total: Total::new(Operation::Read, &options.files.clone().judged_by(Judge::default())),
                 evicted: 0,
                 damaged: 0,
                 volumes: Vec::new(),

@@ -161,7 +161,8 @@ impl VolumeOptions {
     /// Opens a file that this process's Files, opened with `files`, go on writing and lengthening. The caller sees to
     /// it that kernels read only bytes that have not changed since the volume was opened or invalidated.
     pub(crate) fn open_beside_writer(self, path: &Path, files: &crate::FileOptions) -> Result<Volume> {
-        let options = Self { mode: Mode::Read, route: files.route, pinned: files.pinned, judge: files.judge.clone(), ..self };
+        let options =
+            Self { mode: Mode::Read, route: files.route, pinned: files.pinned, judge: files.judge.clone(), ..self };
         options.validate()?;
         Volume::over(Members::open([path], None, &options)?.beside_writer(), &options)
     }
