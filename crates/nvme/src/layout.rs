@@ -83,6 +83,17 @@ impl Layout {
         self.slots
     }
 
+    /// The size of a staging buffer.
+    pub fn slot_bytes(&self) -> usize {
+        self.slot_bytes
+    }
+
+    /// The same rings with `more` buffers behind the staging, such as a cache's lines that a drive fills.
+    #[must_use]
+    pub fn with_further_slots(self, more: usize) -> Self {
+        Self { slots: self.slots + more, ..self }
+    }
+
     /// Where queue pair `index` lies. For `queues()`, where the last one ends.
     pub fn queue(&self, index: usize) -> QueuePair {
         let [commands, completions] = [64, 16].map(|entry| (self.depth * entry).next_multiple_of(PAGE_BYTES));

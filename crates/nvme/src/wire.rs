@@ -101,6 +101,7 @@ statuses! {
     INVALID_FIELD = 0x4002, "invalid field in command";
     DATA_TRANSFER_ERROR = 0x4004, "data transfer error";
     INTERNAL_ERROR = 0x0006, "internal error";
+    ABORTED = 0x0007, "command aborted";
     INVALID_NAMESPACE = 0x400b, "invalid namespace";
     INVALID_PRP_OFFSET = 0x4013, "invalid PRP offset";
     WRITE_PROTECTED = 0x4020, "namespace is write protected";

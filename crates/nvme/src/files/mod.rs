@@ -38,7 +38,7 @@ pub enum Way {
 }
 
 /// A slower way that a request had to take, with the system's reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Detour {
     /// Blocks that were not resident went through the page cache.

@@ -1,0 +1,181 @@
+//! Grants in relay mode: a queue server for each client, over slices of drives or over files.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use super::claims::Hold;
+use super::protocol::{Member, Report};
+use super::{Description, Grant, Limits};
+use crate::driver::{Drive, Relay, Slice};
+use crate::explain::{Explain, listed, refuse};
+use crate::mapping::Mapping;
+use crate::{Backend, Extent, Files, Layout, Server, Way};
+
+const FILE_BLOCK: u64 = 512;
+
+/// What a grant in relay mode stands for.
+#[derive(Debug)]
+pub(super) enum Relayed {
+    Slices(Vec<Slice>),
+    /// Opened once, so that nobody can put another file in the place of one.
+    Files(Vec<(PathBuf, Arc<File>)>, Way),
+}
+
+impl Relayed {
+    pub(super) fn slice(grant: &Grant, drive: &Arc<Drive>, namespace: Option<u32>) -> io::Result<Slice> {
+        let all = &drive.identity.namespaces;
+        let Some(namespace) = namespace.or(all.keys().next().copied().filter(|_| all.len() == 1)) else {
+            refuse!(InvalidInput, "say which `namespace` is meant; it has {}", listed(all.keys()));
+        };
+        let format = drive.identity.usable(namespace)?;
+        Ok(Slice {
+            drive: drive.clone(),
+            namespace,
+            blocks: grant.blocks_of(format.blocks)?,
+            block_shift: format.block_shift,
+        })
+    }
+
+    pub(super) fn files(grant: &Grant, paths: &[PathBuf], way: Way) -> io::Result<Self> {
+        let open = |path: &PathBuf| {
+            // Opening a pipe would wait for its other end.
+            let file = File::options().read(true).write(grant.writable).custom_flags(libc::O_NONBLOCK).open(path)?;
+            if !file.metadata()?.is_file() {
+                refuse!(InvalidInput, "it is not a regular file");
+            }
+            rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
+            Ok((path.clone(), Arc::new(file)))
+        };
+        let files: Vec<_> = paths.iter().map(|path| open(path).about(path.display())).collect::<io::Result<_>>()?;
+        let extents = extents(grant, &files)?;
+        Files::new(extents, way, FILE_BLOCK as u32, grant.writable)
+            .about("its files cannot be opened with O_DIRECT")?;
+        Ok(Self::Files(files, way))
+    }
+
+    pub(super) fn describe(&self, grant: &Grant, limits: &Limits) -> io::Result<Description> {
+        let parts: Vec<_> = match self {
+            Self::Slices(slices) => slices
+                .iter()
+                .map(|slice| (slice.bytes(), 1 << slice.block_shift, Some(slice.drive.identity.facts.clone())))
+                .collect(),
+            Self::Files(files, _) => extents(grant, files)?
+                .iter()
+                .map(|extent| (extent.range.end - extent.range.start, FILE_BLOCK as u32, None))
+                .collect(),
+        };
+        let mut description = Description::of(grant, limits, parts.iter().map(|part| part.1))?;
+        description.members =
+            (1..).zip(parts).map(|(namespace, (bytes, _, drive))| Member { namespace, bytes, drive }).collect();
+        description.direct = matches!(self, Self::Files(_, Way::Direct));
+        Ok(description)
+    }
+
+    /// What a writer keeps other writers from.
+    pub(super) fn holds(&self) -> io::Result<Vec<Hold>> {
+        let of_slice = |slice: &Slice| {
+            (format!("{}/{}", slice.drive.identity.facts.pci_address, slice.namespace), slice.blocks.clone())
+        };
+        let of_file =
+            |file: &File| file.metadata().map(|found| (format!("{}:{}", found.dev(), found.ino()), 0..u64::MAX));
+        match self {
+            Self::Slices(slices) => Ok(slices.iter().map(of_slice).collect()),
+            Self::Files(files, _) => files.iter().map(|(_, file)| of_file(file)).collect(),
+        }
+    }
+
+    /// Starts to answer the queues in `memory`.
+    pub(super) fn serve(
+        &self,
+        grant: &Grant,
+        writable: bool,
+        (layout, memory): (&Layout, Mapping),
+        threads: usize,
+        on_death: impl Fn() + Send + Sync + 'static,
+    ) -> io::Result<Service> {
+        let mut locks = Vec::new();
+        let (backend, files): (Arc<dyn Backend>, _) = match self {
+            Self::Slices(slices) => (Arc::new(Relay::new(slices, writable, &memory, layout.staging())?), None),
+            Self::Files(files, way) => {
+                if writable {
+                    locks = files.iter().map(|(_, file)| Lock::new(file)).collect::<io::Result<_>>()?;
+                }
+                let files = Arc::new(Files::new(extents(grant, files)?, *way, FILE_BLOCK as u32, writable)?);
+                (files.clone(), Some(files))
+            }
+        };
+        let server = Server::start(Arc::new(memory), layout, backend, threads, on_death)?;
+        Ok(Service { server, files, _locks: locks })
+    }
+}
+
+fn extents(grant: &Grant, files: &[(PathBuf, Arc<File>)]) -> io::Result<Vec<Extent>> {
+    let extent = |file: &Arc<File>| {
+        let len = file.metadata()?.len();
+        let blocks = grant.blocks_of(len.div_ceil(FILE_BLOCK))?;
+        io::Result::Ok(Extent {
+            file: file.clone(),
+            range: len.min(blocks.start * FILE_BLOCK)..len.min(blocks.end * FILE_BLOCK),
+        })
+    };
+    files.iter().map(|(path, file)| extent(file).about(path.display())).collect()
+}
+
+/// The lock that a Volume takes on a file that it writes.
+struct Lock(Arc<File>);
+
+impl Lock {
+    fn new(file: &Arc<File>) -> io::Result<Self> {
+        if flock(file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
+            refuse!(ResourceBusy, "another program is writing its file");
+        }
+        Ok(Self(file.clone()))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = flock(&self.0, FlockOperation::Unlock);
+    }
+}
+
+/// One client's server. Dropping it waits until its commands have ended.
+pub(super) struct Service {
+    server: Server,
+    files: Option<Arc<Files>>,
+    _locks: Vec<Lock>,
+}
+
+impl Service {
+    pub(super) fn report(&self) -> Report {
+        Report {
+            counts: self.server.counts(),
+            detours: self.files.as_ref().map(|files| files.detours()).unwrap_or_default(),
+        }
+    }
+
+    /// The system's reason for the first failure, of which the client has seen only a status.
+    pub(super) fn failure(&self) -> Option<String> {
+        let failure = self.files.as_ref()?.failure()?;
+        Some(format!(
+            "{:?} of bytes {:?} of file {}: {}",
+            failure.opcode,
+            failure.range,
+            failure.namespace + 1,
+            failure.error
+        ))
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        while !self.server.stop(Duration::from_secs(60)) {}
+    }
+}

@@ -1,0 +1,106 @@
+//! A controller whose I/O queues are the driver's own, and which is reset when it stops answering.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::lane::Lane;
+use super::{Controller, Identity};
+use crate::explain::refuse;
+use crate::mapping::Mapping;
+use crate::vfio::{Binding, DeviceMay, Dma};
+
+const MOST_LANES: usize = 16;
+const DEEPEST_LANE: usize = 1024;
+
+#[derive(Debug)]
+pub(crate) struct Drive {
+    /// Locked before any lane, and dropped before them.
+    controller: Mutex<Controller>,
+    lanes: Vec<Mutex<Lane>>,
+    next_lane: AtomicUsize,
+    timeout: Duration,
+    pub(crate) identity: Identity,
+}
+
+impl Drive {
+    pub(crate) fn open(binding: &Binding, timeout: Duration) -> io::Result<Self> {
+        let mut controller = Controller::open(binding, timeout)?;
+        let identity = Identity::of(&mut controller, binding.address().to_string())?;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let (count, depth) = (identity.most_queues.min(cores).min(MOST_LANES), identity.deepest.min(DEEPEST_LANE));
+        let (function, stride) = (controller.function(), controller.doorbell_stride());
+        let doorbells =
+            Arc::new(Mapping::shared(function.registers().0, controller.doorbells(), 2 * (count + 1) * stride)?);
+        let lane = |queue| {
+            Lane::new(function, depth as u32, doorbells.clone(), [0, 1].map(|bell| (2 * queue + bell) * stride))
+        };
+        let lanes = (1..=count).map(|queue| lane(queue).map(Mutex::new)).collect::<io::Result<_>>()?;
+        let drive = Self { controller: Mutex::new(controller), lanes, next_lane: 0.into(), timeout, identity };
+        create_queues(&mut drive.controller.lock(), &mut drive.all_lanes())?;
+        Ok(drive)
+    }
+
+    /// Lets the drive reach `range` of `memory`.
+    pub(super) fn map(&self, memory: &Mapping, range: Range<usize>) -> io::Result<Dma> {
+        Dma::new(self.controller.lock().function(), memory, range, DeviceMay::ReadAndWrite, 0)
+    }
+
+    /// Each caller gets the next lane in turn.
+    pub(super) fn pick_lane(&self) -> usize {
+        self.next_lane.fetch_add(1, Relaxed) % self.lanes.len()
+    }
+
+    pub(super) fn lane(&self, index: usize) -> MutexGuard<'_, Lane> {
+        self.lanes[index].lock()
+    }
+
+    /// How many commands one thread may have in a lane, so that there is room for other clients'.
+    pub(super) fn share(&self) -> usize {
+        (self.identity.deepest.min(DEEPEST_LANE) / 4).max(1)
+    }
+
+    fn all_lanes(&self) -> Vec<MutexGuard<'_, Lane>> {
+        self.lanes.iter().map(Mutex::lock).collect()
+    }
+
+    /// Resets the controller if it has failed or a command is overdue, so that every command ends. The error says so.
+    pub(crate) fn watch(&self) -> io::Result<()> {
+        let mut controller = self.controller.lock();
+        let oldest = self.lanes.iter().filter_map(|lane| {
+            let mut lane = lane.lock();
+            lane.reap();
+            lane.oldest()
+        });
+        let why = match oldest.min() {
+            Some(since) if since.elapsed() > self.timeout => format!("a command took more than {:?}", self.timeout),
+            Some(_) if controller.has_failed() => "it reported a fatal error".into(),
+            _ => return Ok(()),
+        };
+        let mut lanes = self.all_lanes();
+        // Only a controller that has stopped is sure to have finished with the clients' memory.
+        controller.halt();
+        lanes.iter_mut().for_each(|lane| lane.abandon());
+        match controller.restart().and_then(|()| create_queues(&mut controller, &mut lanes)) {
+            Ok(()) => refuse!(TimedOut, "{why}, so it was reset and its commands in flight have failed"),
+            Err(error) => refuse!(Other, "{why}, and it did not come back from a reset: {error}"),
+        }
+    }
+}
+
+fn create_queues(controller: &mut Controller, lanes: &mut [MutexGuard<'_, Lane>]) -> io::Result<()> {
+    lanes.iter_mut().try_for_each(|lane| {
+        controller.create_queue(lane.rings.bus_addresses(), lane.rings.depth()).map(|()| lane.is_lost = false)
+    })
+}
+
+impl Drop for Drive {
+    fn drop(&mut self) {
+        // Whatever was flushed is safe without it.
+        let _ = self.controller.get_mut().shut_down();
+    }
+}
