@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::doctor::Diagnosis;
-use crate::machine::Facts;
+use crate::machine::probes::Probes;
+use crate::machine::root::Root;
+use crate::machine::{Depth, Facts};
 use crate::{Filesystem, Route, Storage, Topology};
 
 /// How many pairs of a mount and a device are remembered.
@@ -53,6 +55,17 @@ impl Provenance {
             KNOWN.iter().find(|slot| slot.set((mount, fresh.clone())).is_ok());
         }
         fresh
+    }
+
+    /// The provenance of transfers between a broker's grant and `device`. Each of `drives` is a PCI address and a
+    /// model; a grant of files has none, and its client does not see where they lie.
+    pub fn of_grant(drives: &[(&str, &str)], block_bytes: u32, device: &DeviceFacts) -> Self {
+        let root = Root::live();
+        let mut facts = Facts::gather(&root, &Probes::of_device(device), Depth::Quick);
+        facts.storage = Storage::of_controllers(&root, drives.iter().map(|&(address, model)| (address, Some(model))));
+        facts.storage.logical_block_bytes = Some(block_bytes);
+        facts.topology = Topology::read(&root, &facts.storage, &mut facts.gpus, facts.in_use);
+        Self { device: device.clone(), filesystem: Filesystem::default(), ..Self::new(&facts, Vec::new()) }
     }
 
     /// Why `route` is known to be impossible, if it is.

@@ -58,3 +58,9 @@ pub const NO_UDEV: &str = "no-udev";
 pub const NO_NVME: &str = "no-nvme";
 /// The data is in a file, and gpusluice's NVMe queues reach only a broker's grants.
 pub const NOT_A_GRANT: &str = "not-a-grant";
+/// The broker serves the grant by another route.
+pub const NOT_GRANTED: &str = "not-granted";
+/// The GPU may not map the drive's doorbells, so a host thread rings them.
+pub const DOORBELL_NOT_MAPPED: &str = "doorbell-not-mapped";
+/// The device's memory cannot be offered to a drive.
+pub const PEER_NOT_MAPPABLE: &str = "peer-not-mappable";

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use serde::Serialize;
 
-use super::rules::{self, Effect};
+use super::rules::{self, Effect, broker};
 use crate::machine::probes::Probes;
 use crate::machine::root::Root;
 use crate::machine::{Depth, Facts};
@@ -14,12 +14,17 @@ use crate::{DeviceFacts, Finding, Provenance, Route, RuledOut, reason};
 /// The routes whose absence a receipt explains: those that need more than an ordinary machine.
 const NOTED_IN_RECEIPTS: [Route; 3] = [Route::Nvfs, Route::P2pdma, Route::Nvme];
 
+const OPEN: Prospect = Prospect { possible: Some(true), reason: None };
+
 /// What the doctor found for one path and one device.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
     /// The verdict on each route.
     pub routes: BTreeMap<Route, Prospect>,
+    /// For a grant or `nvme://` alone, the verdicts on `relay`, `exclusive` and `peer`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub modes: BTreeMap<&'static str, Prospect>,
     /// Blockers, with each route's decisive one before its others; then warnings; then notes.
     pub findings: Vec<Finding>,
     pub(super) facts: Facts,
@@ -37,8 +42,10 @@ pub struct Prospect {
 
 impl Diagnosis {
     pub(super) fn new(facts: Facts) -> Self {
-        let open = Prospect { possible: Some(true), reason: None };
-        let mut routes: BTreeMap<_, _> = rules::FILE_ROUTES.iter().map(|route| (*route, open)).collect();
+        if facts.broker.is_some() {
+            return Self::of_grant(facts);
+        }
+        let mut routes: BTreeMap<_, _> = rules::FILE_ROUTES.iter().map(|route| (*route, OPEN)).collect();
         routes.insert(Route::Nvme, Prospect { possible: None, reason: None });
         let mut findings = Vec::new();
         for (effect, finding) in rules::apply(&facts) {
@@ -58,7 +65,26 @@ impl Diagnosis {
             *nvme = Prospect { possible: Some(false), reason: nvme.reason.or(Some(reason::NOT_A_GRANT)) };
         });
         findings.sort_by_key(|finding| finding.severity);
-        Self { routes, findings, facts }
+        Self { routes, modes: BTreeMap::new(), findings, facts }
+    }
+
+    fn of_grant(facts: Facts) -> Self {
+        let mut modes: BTreeMap<_, _> = broker::MODES.iter().map(|mode| (*mode, OPEN)).collect();
+        let mut findings = Vec::new();
+        for (concerned, effect, finding) in broker::apply(&facts) {
+            for mode in concerned.iter().filter(|_| effect == Effect::Blocks) {
+                if modes[mode] == OPEN {
+                    modes.insert(mode, Prospect { possible: Some(false), reason: Some(finding.code) });
+                }
+            }
+            findings.push(finding);
+        }
+        findings.sort_by_key(|finding| finding.severity);
+        let route = broker::granted(&facts).and_then(|grant| grant.route.parse().ok()).unwrap_or(Route::Nvme);
+        let best = if modes[broker::EXCLUSIVE] == OPEN { OPEN } else { modes[broker::RELAY] };
+        let mut routes = BTreeMap::from([(route, best), (Route::NvmePeer, modes[broker::PEER])]);
+        routes.entry(Route::Nvme).or_insert(Prospect { possible: Some(false), reason: Some(reason::NOT_GRANTED) });
+        Self { routes, modes, findings, facts }
     }
 
     /// The diagnosis for the mount that holds an open file, by the same rules but without trials or slow look-ups.

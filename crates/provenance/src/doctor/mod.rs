@@ -20,6 +20,7 @@ pub use diagnosis::{Diagnosis, Prospect};
 use crate::machine::probes::Probes;
 pub use crate::machine::probes::{CudaProbe, GpuProbe};
 use crate::machine::root::{Metadata, Root};
+pub use crate::machine::vfio::{GrantProbe, Granted};
 use crate::machine::{Depth, Facts, capture};
 
 /// The device to give verdicts for.
@@ -93,6 +94,7 @@ pub struct Examination {
     root: Option<PathBuf>,
     capture: Option<PathBuf>,
     target: Target,
+    grant: Option<GrantProbe>,
 }
 
 impl Examination {
@@ -121,6 +123,18 @@ impl Examination {
         Self { target, ..self }
     }
 
+    /// The path, and whether the machine is this one.
+    #[doc(hidden)]
+    pub fn asked(&self) -> (Option<&Path>, bool) {
+        (self.path.as_deref(), self.root.is_none())
+    }
+
+    /// Takes the path for a grant's, about which a client has found this.
+    #[doc(hidden)]
+    pub fn grant(self, probe: GrantProbe) -> Self {
+        Self { grant: Some(probe), ..self }
+    }
+
     /// Examines without asking CUDA: GPUs are known only as far as the kernel's driver shows them.
     pub fn run(&self) -> Result<Diagnosis, DoctorError> {
         self.examine(|| None)
@@ -136,7 +150,10 @@ impl Examination {
             Some(folder) => self.stored_machine(folder)?,
             None => {
                 let path = self.path.as_deref().unwrap_or(Path::new("."));
-                let probes = Probes::of_path(path).map_err(|source| DoctorError::io("examine", path, source))?;
+                let probes = match self.grant.clone() {
+                    Some(grant) => Probes::of_grant(path, grant),
+                    None => Probes::of_path(path).map_err(|source| DoctorError::io("examine", path, source))?,
+                };
                 (Root::live(), Probes { cuda: ask_cuda().map(CudaProbe::without_uuids), ..probes })
             }
         };
@@ -157,7 +174,9 @@ impl Examination {
 
     fn stored_machine(&self, folder: &Path) -> Result<(Root, Probes), DoctorError> {
         let Some(manifest) = capture::load(folder)? else {
-            let probes = Probes::untried(self.path.as_deref().unwrap_or(Path::new("/")));
+            let path = self.path.as_deref().unwrap_or(Path::new("/"));
+            let probes =
+                self.grant.clone().map_or_else(|| Probes::untried(path), |grant| Probes::of_grant(path, grant));
             return Ok((Root::in_folder(folder, Metadata::default()), probes));
         };
         let probes = manifest.probes;

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
-use super::Diagnosis;
+use super::rules::broker::MODES;
+use super::{Diagnosis, Prospect};
 use crate::machine::Facts;
 use crate::machine::nvidia::Gpu;
 use crate::terminal::{paragraph, printable};
+use crate::{Route, reason};
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -17,18 +19,33 @@ impl fmt::Display for Diagnosis {
             paragraph(f, "also     ", &gpu(other))?;
         }
         paragraph(f, "software ", &software(facts))?;
-        write!(f, "\n\n{:<13} {:<9} reason", "route", "possible")?;
-        for (route, prospect) in &self.routes {
-            let possible = prospect.possible.map_or("unknown", |possible| if possible { "yes" } else { "no" });
-            let row = format!("{route:<13} {possible:<9} {}", prospect.reason.unwrap_or_default());
-            write!(f, "\n{}", row.trim_end())?;
+        verdicts(f, "route", self.routes.iter().map(|(route, prospect)| (route.name(), prospect)))?;
+        if !self.modes.is_empty() {
+            verdicts(f, "mode", MODES.iter().map(|mode| (*mode, &self.modes[mode])))?;
+        } else if self.routes[&Route::Nvme].reason == Some(reason::NOT_A_GRANT) {
+            f.write_str("\n\nFor the broker's modes, run `gpusluice doctor nvme://`.")?;
         }
         self.findings.iter().try_for_each(|finding| write!(f, "\n\n{finding}"))
     }
 }
 
+fn verdicts<'a>(
+    f: &mut fmt::Formatter<'_>,
+    of: &str,
+    rows: impl Iterator<Item = (&'a str, &'a Prospect)>,
+) -> fmt::Result {
+    write!(f, "\n\n{of:<13} {:<9} reason", "possible")?;
+    for (name, prospect) in rows {
+        let possible = prospect.possible.map_or("unknown", |possible| if possible { "yes" } else { "no" });
+        let row = format!("{name:<13} {possible:<9} {}", prospect.reason.unwrap_or_default());
+        write!(f, "\n{}", row.trim_end())?;
+    }
+    Ok(())
+}
+
 fn storage(facts: &Facts) -> String {
-    let mut text = facts.filesystem.kind.clone().unwrap_or_else(|| "unknown".into());
+    let unnamed = if facts.broker.is_some() { "a broker's" } else { "unknown" };
+    let mut text = facts.filesystem.kind.clone().unwrap_or_else(|| unnamed.into());
     text.extend(facts.filesystem.mount_point.iter().map(|point| format!(" at {point}")));
     text.extend(facts.storage.name.iter().map(|name| format!(" on {name}")));
     text.extend(facts.storage.layers.iter().map(|layer| format!(", {layer}")));

@@ -103,9 +103,13 @@ fn memlock(root: &Root) -> Option<u64> {
     const LIMIT: &str = "Max locked memory";
     let limit = root.lines("/proc/self/limits", |line| line.starts_with(LIMIT)).ok()?;
     let bytes = limit.strip_prefix(LIMIT)?.split_whitespace().next()?.parse().ok()?;
+    (!has_capability(root, CAP_IPC_LOCK)).then_some(bytes)
+}
+
+pub(super) fn has_capability(root: &Root, capability: u32) -> bool {
     let status = root.lines("/proc/self/status", |line| line.starts_with("CapEff:")).unwrap_or_default();
     let capabilities = status.split_whitespace().nth(1).and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or(0);
-    (capabilities >> CAP_IPC_LOCK & 1 == 0).then_some(bytes)
+    capabilities >> capability & 1 == 1
 }
 
 /// What /proc/kallsyms shows the kernel to have.

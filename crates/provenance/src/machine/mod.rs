@@ -11,6 +11,7 @@ pub(crate) mod root;
 pub(crate) mod settings;
 pub(crate) mod storage;
 pub(crate) mod topology;
+pub(crate) mod vfio;
 
 use serde::Serialize;
 
@@ -22,6 +23,7 @@ use probes::{FileProbe, Probes, Trial};
 use root::Root;
 use storage::Storage;
 use topology::Topology;
+use vfio::Brokerage;
 
 use crate::DeviceFacts;
 use crate::doctor::Target;
@@ -56,6 +58,9 @@ pub(crate) struct Facts {
     pub(crate) host: Host,
     pub(crate) io_uring: Option<Trial>,
     pub(crate) host_ipc: Option<bool>,
+    /// Only where the path is a grant's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) broker: Option<Brokerage>,
     /// The place of `device` among `gpus`.
     #[serde(skip)]
     pub(crate) in_use: Option<usize>,
@@ -64,7 +69,10 @@ pub(crate) struct Facts {
 impl Facts {
     pub(crate) fn gather(root: &Root, probes: &Probes, depth: Depth) -> Self {
         let filesystem = Filesystem::read(root, probes);
-        let storage = Storage::read(root, &filesystem);
+        let storage = match probes.grant.as_ref().and_then(|grant| grant.granted.as_ref()) {
+            Some(granted) => Storage::of_controllers(root, granted.drives.iter().map(|address| (&**address, None))),
+            None => Storage::read(root, &filesystem),
+        };
         let mut gpus = Gpu::read_all(root, probes, depth);
         let usable = probes.cuda.as_ref().map_or(gpus.len(), |cuda| cuda.gpus.len());
         let in_use = match probes.target {
@@ -98,6 +106,7 @@ impl Facts {
             architecture: probes.architecture.clone(),
             io_uring: probes.io_uring.clone(),
             host_ipc: probes.host_ipc,
+            broker: probes.grant.as_ref().map(|grant| Brokerage::read(root, grant)),
             filesystem,
             storage,
             gpus,

@@ -12,6 +12,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, Statx, StatxAttributes, StatxFlags,
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
+use super::vfio::GrantProbe;
 use crate::DeviceFacts;
 use crate::doctor::Target;
 
@@ -42,6 +43,9 @@ pub(crate) struct Probes {
     pub(crate) host_ipc: Option<bool>,
     pub(crate) environment: BTreeMap<String, String>,
     pub(crate) cuda: Option<CudaProbe>,
+    /// Only where the path is a grant's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) grant: Option<GrantProbe>,
 }
 
 /// What the CUDA driver says, which only a caller that has loaded it can ask.
@@ -127,18 +131,31 @@ impl Probes {
 
     /// Only what holds for the whole mount of an open file.
     pub(crate) fn of_mount(file: BorrowedFd<'_>, device: &DeviceFacts) -> Self {
+        let link = format!("/proc/self/fd/{}", file.as_raw_fd());
+        Self {
+            path: fs::read_link(link).unwrap_or_default().to_string_lossy().into(),
+            mount_id: statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok().as_ref().and_then(mount_id),
+            ..Self::of_device(device)
+        }
+    }
+
+    /// For storage that no mount holds.
+    pub(crate) fn of_device(device: &DeviceFacts) -> Self {
         let gpu = GpuProbe { facts: device.clone(), registers_read_only: None };
         let cuda = (device.kind == "cuda").then(|| CudaProbe { gpus: vec![gpu], error: None });
-        let link = format!("/proc/self/fd/{}", file.as_raw_fd());
         Self {
             target: if cuda.is_some() { Target::Auto } else { Target::Cpu },
             cuda,
-            path: fs::read_link(link).unwrap_or_default().to_string_lossy().into(),
-            mount_id: statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok().as_ref().and_then(mount_id),
             architecture: Some(std::env::consts::ARCH.into()),
             environment: environment(),
             ..Self::default()
         }
+    }
+
+    /// For a grant, which no mount holds.
+    pub(crate) fn of_grant(asked: &Path, grant: GrantProbe) -> Self {
+        let asked = asked.to_string_lossy().into_owned();
+        Self { path: asked.clone(), asked, grant: Some(grant), ..Self::default() }
     }
 
     /// For a plain tree of another machine's files, where nothing can be tried.

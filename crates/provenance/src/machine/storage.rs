@@ -79,6 +79,22 @@ impl Storage {
         storage
     }
 
+    /// Controllers that a broker has, each a PCI address and a model. The kernel has no name for them.
+    pub(crate) fn of_controllers<'a>(root: &Root, drives: impl Iterator<Item = (&'a str, Option<&'a str>)>) -> Self {
+        let drive = |(address, model): (&str, Option<&str>)| {
+            let folder = root.resolve(&format!("/sys/bus/pci/devices/{address}")).unwrap_or_default();
+            let (transport, pci_address) = (Some("pcie".into()), Some(address.into()));
+            Drive {
+                name: address.into(),
+                kind: "nvme".into(),
+                model: model.map(String::from),
+                integrity_metadata: Some(false),
+                controllers: vec![Controller { transport, pci_address, ..Controller::read(root, &folder, false) }],
+            }
+        };
+        Self { drives: drives.map(drive).collect(), ..Self::default() }
+    }
+
     fn descend(&mut self, root: &Root, folder: &str, budget: &mut usize) {
         let Some(left) = budget.checked_sub(1) else { return };
         *budget = left;

@@ -3,6 +3,7 @@
 mod capture;
 mod explain;
 mod live;
+mod modes;
 mod pasting;
 mod policies;
 mod published;

@@ -1,6 +1,7 @@
 //! The doctor's rules, as tables. The first rule that blocks a route is its decisive one, so order matters: causes
 //! come before their effects.
 
+pub(super) mod broker;
 mod cufile;
 mod file;
 mod gpu;
@@ -83,8 +84,9 @@ mod tests {
     #[test]
     fn every_rule_is_in_the_manual_and_has_a_tree_that_trips_it() {
         let read = |path| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-        let (manual, trees) = (read("../../docs/doctor.md"), read("tests/provenance/rules.rs"));
-        for code in super::all().map(|rule| rule.code) {
+        let (manual, trees) =
+            (read("../../docs/doctor.md"), read("tests/provenance/rules.rs") + &read("tests/provenance/modes.rs"));
+        for code in super::all().chain(super::broker::RULES.iter().map(|(_, rule)| rule)).map(|rule| rule.code) {
             assert!(manual.contains(&format!("`{code}`")), "{code} is not in docs/doctor.md");
             assert!(
                 trees.contains(&format!("(\"{code}\",")) || trees.contains(&format!(" \"{code}\",\n")),
