@@ -15,7 +15,7 @@ def _one_index(ids: Any) -> Any:
 
 
 class Table:
-    """A .npy file, or a raw one described by `row_bytes`, or by `dtype` and `shape`.
+    """A .npy file, or a raw one described by `row_bytes`, or by `dtype` and `shape`; or a grant that holds one.
 
     `device` is where the gathering runs. For a .npy file, a `dtype` of the same width replaces the header's, which
     cannot name bfloat16. `offset` is where a raw file's first row starts.
@@ -42,7 +42,8 @@ class Table:
         offset: int | str | None = None,
     ) -> None:
         self._name = os.fsdecode(path)
-        self._path = os.path.join(os.getcwd(), self._name) if not os.path.isabs(self._name) else self._name
+        is_whole = os.path.isabs(self._name) or self._name.lower().startswith("nvme:/")
+        self._path = self._name if is_whole else os.path.join(os.getcwd(), self._name)
         self._options: dict[str, Any] = {
             "device": _frameworks.device_name(device),
             "cache": cache,

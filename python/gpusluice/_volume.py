@@ -11,7 +11,7 @@ _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class Volume:
-    """One file, or several striped, as a space of bytes with a cache on `device`.
+    """One file, several striped, or a broker's grant (`nvme://GRANT`), as a space of bytes with a cache on `device`.
 
     Pass `handle` to a kernel as its `gpusluice::Volume`, and keep this object until the kernel has ended. `mode` is
     "r" or "r+". `deadline` is how many seconds kernels wait while storage completes nothing.

@@ -2,6 +2,7 @@
 //!
 //! Dropping any of these on a GPU waits for every running kernel; see [`Deferred`](crate::Deferred).
 
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
@@ -119,6 +120,19 @@ impl Memory {
         self.download(0, &mut bytes).map(|()| bytes)
     }
 
+    /// A dma-buf of all of it, by which another device can be given it. None on the CPU.
+    ///
+    /// It must start and end on a page.
+    pub fn export(&self) -> Result<Option<OwnedFd>> {
+        let Device::Cuda(gpu) = self.device else { return Ok(None) };
+        let (mut descriptor, kind) = (-1, sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: a handle of this kind is an int, and a new descriptor that the caller owns.
+        gpu.with(|| unsafe {
+            call!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), self.address, self.len, kind, 0))?;
+            Ok(Some(OwnedFd::from_raw_fd(descriptor)))
+        })
+    }
+
     fn at(&self, offset: usize, len: usize) -> Result<u64> {
         let fits = offset.checked_add(len).is_some_and(|end| end <= self.len);
         fits.then(|| self.address + offset as u64).ok_or(Error::OutOfBounds { offset, len, size: self.len })
@@ -164,11 +178,30 @@ impl Registration {
     /// # Safety
     /// The range stays mapped for as long as the registration lives.
     pub unsafe fn new(device: Device, start: *const u8, len: usize, access: Access) -> Result<Self> {
+        let flags = if access == Access::Read { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe { Self::with_flags(device, start, len, flags) }
+    }
+
+    /// Registers a mapping of another device's registers or memory. CUDA wants CAP_SYS_ADMIN for that.
+    ///
+    /// # Safety
+    /// The range stays mapped for as long as the registration lives.
+    pub unsafe fn of_io_memory(device: Device, start: *const u8, len: usize) -> Result<Self> {
+        if device != Device::Cpu {
+            // VFIO maps a page when it is first touched, and the driver finds only those that are mapped.
+            // SAFETY: inside the mapping.
+            (0..len).step_by(4096).for_each(|page| _ = unsafe { start.add(page).cast::<u32>().read_volatile() });
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Self::with_flags(device, start, len, sys::CU_MEMHOSTREGISTER_IOMEMORY) }
+    }
+
+    unsafe fn with_flags(device: Device, start: *const u8, len: usize, flags: u32) -> Result<Self> {
         let Device::Cuda(gpu) = device else {
             return Ok(Self { device, host: start as usize, address: start as u64 });
         };
-        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP
-            | if access == Access::Read { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | flags;
         // SAFETY: the caller's promise.
         gpu.with(|| unsafe {
             call!(cuMemHostRegister_v2(start as _, len, flags))?;

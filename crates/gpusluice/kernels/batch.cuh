@@ -19,7 +19,8 @@ struct Progress {
 };
 
 struct Batch {
-    Volume volume;  // row 0 is at its address 0
+    Volume volume;
+    u64 base;  // the address of row 0. It is 0 in a file, so also wherever there is a mapping
     u64 rows, row_bytes;
     const void* ids;
     u64 count;
@@ -36,7 +37,7 @@ struct Batch {
     u32 purpose;
     u32 ordered_blocks, busy_lanes;  // see `move_by_lines`
 };
-static_assert(sizeof(Batch) == 136, "src/table/batch.rs");
+static_assert(sizeof(Batch) == 144, "src/table/batch.rs");
 
 constexpr u32 not_a_row = nowhere, in_cache = nowhere - 1;
 
@@ -64,7 +65,7 @@ template <class Move>
 GPUSLUICE_DEVICE void move_by_lines(const Batch& batch, Place place, Move move) {
     const u32 shift = batch.volume.state->line_shift;
     const u64 whole_lines = batch.row_bytes >> shift;
-    const u64 parts = whole_lines == 0 ? 1 : whole_lines + (whole_lines << shift == batch.row_bytes ? 0 : 2);
+    const u64 parts = whole_lines == 0 ? 1 : whole_lines + ((batch.row_bytes | batch.base) << (64 - shift) == 0 ? 0 : 2);
     const bool takes_cached = place.block >= batch.ordered_blocks;
     if (takes_cached) place.block -= batch.ordered_blocks;
     place.blocks = takes_cached ? place.blocks - batch.ordered_blocks : batch.ordered_blocks;
@@ -76,7 +77,7 @@ GPUSLUICE_DEVICE void move_by_lines(const Batch& batch, Place place, Move move) 
         const u64 position = takes_cached ? number : position_of(batch, number);
         const bool is_mine = lane() < busy && first + lane() < items && (!takes_cached || batch.entries[position] == in_cache);
         const i64 id = id_at(batch, position);
-        const u64 row = u64(id) * batch.row_bytes;
+        const u64 row = batch.base + u64(id) * batch.row_bytes;
         u64 start = row, end = row + batch.row_bytes;
         if (parts != 1) {
             const u64 line = (row >> shift) + item % parts;

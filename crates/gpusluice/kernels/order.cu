@@ -55,7 +55,7 @@ GPUSLUICE_DEVICE void sift(const Batch& batch, Place place) {
         const i64 id = id_at(batch, position);
         u32 entry = not_a_row;
         if (is_row(batch, id)) {
-            const bool is_cached = looks && find(state, u64(id) * batch.row_bytes >> state.line_shift) != nowhere;
+            const bool is_cached = looks && find(state, (batch.base + u64(id) * batch.row_bytes) >> state.line_shift) != nowhere;
             entry = is_cached ? in_cache : enter(batch, id, u32(position));
         }
         batch.entries[position] = entry;

@@ -1,16 +1,31 @@
 //! The doctor, together with what only the CUDA driver can tell it.
 
 use gpusluice_device::{self as device, Device, DeviceChoice};
-use gpusluice_provenance::doctor::{CudaProbe, Diagnosis, DoctorError, Examination, GpuProbe, Target};
+use gpusluice_provenance::doctor::{CudaProbe, Diagnosis, DoctorError, Examination, GpuProbe, GrantProbe, Target};
 
+use crate::broker::is_grant;
 use crate::gpu_facts;
+use crate::volume::try_grant;
 
-/// Which routes are possible for a path and a device, and what blocks the others. Creates no CUDA context.
+/// Which routes are possible for a path and a device, and what blocks the others. For a grant, or for `nvme://`
+/// alone, it does the same for the broker's modes. Only then does it create a CUDA context.
 pub fn diagnose(examination: Examination, device: DeviceChoice) -> Result<Diagnosis, DoctorError> {
     let target = match device {
         DeviceChoice::Auto => Target::Auto,
         DeviceChoice::Cpu => Target::Cpu,
         DeviceChoice::Cuda(ordinal) => Target::Cuda(ordinal.unwrap_or(0)),
+    };
+    let examination = match examination.asked() {
+        (Some(path), true) if is_grant(path) => {
+            let probe = try_grant(path, device).map_err(|error| DoctorError::Io {
+                action: "examine",
+                path: path.into(),
+                source: std::io::Error::other(error),
+            })?;
+            examination.grant(probe)
+        }
+        (Some(path), false) if is_grant(path) => examination.grant(GrantProbe::default()),
+        _ => examination,
     };
     examination.target(target).run_with(ask_cuda)
 }

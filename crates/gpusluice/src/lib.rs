@@ -2,6 +2,7 @@
 
 mod account;
 mod array;
+pub mod broker;
 mod budget;
 mod buffer;
 mod bulk;

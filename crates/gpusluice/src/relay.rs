@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{
     Buffer, Device, Error, ErrorKind, File, FileOptions, IdList, Layout, Memory, Mode, Receipt, Result, Save, Table,
-    default_pinned_budget, device,
+    Volume, default_pinned_budget, device,
 };
 
 /// A packed table's rows start on a page, so that none straddles more sectors or pages than it must.
@@ -51,6 +51,25 @@ impl Relay {
         self.copy(file, range, &[], out)
     }
 
+    /// Reads `range` of `volume`, which is on this device, and writes it from device memory to `out`.
+    pub fn read_volume(&self, volume: &Volume, range: Range<u64>, out: Option<&Save>) -> Result<Receipt> {
+        let bytes = length_within(&range, volume.len(), volume.path())?;
+        let window = self.allocate(bytes.min(self.window), 1)?;
+        self.pass(&window, bytes, &[], out, |done, buffer| volume.read_into(buffer, range.start + done))
+    }
+
+    /// Writes all of `file` to `volume` from `offset` on, and flushes. The receipt is the volume's.
+    pub fn put(&self, file: &File, volume: &Volume, offset: u64) -> Result<Receipt> {
+        let bytes = length_within(&(offset..offset.saturating_add(file.len()?)), volume.len(), volume.path())?;
+        let (window, mark) = (self.allocate(bytes.min(self.window), 1)?, volume.mark()?);
+        self.pass(&window, bytes, &[], None, |done, buffer| {
+            let part = Buffer::from(&window).slice(0..buffer.len())?;
+            file.read_into(buffer, done).and_then(|_| volume.write(part, offset + done))
+        })?;
+        volume.flush()?;
+        volume.receipt_since(&mark)
+    }
+
     /// Writes the table that `layout` finds in `file` as a .npy file whose rows start at byte 4096.
     pub fn pack(&self, file: &File, layout: &Layout, out: &Save) -> Result<Receipt> {
         let rows = layout.data_offset()..layout.data_offset() + layout.data_bytes();
@@ -74,11 +93,7 @@ impl Relay {
     }
 
     fn copy(&self, file: &File, range: Range<u64>, header: &[u8], out: Option<&Save>) -> Result<Receipt> {
-        let len = file.len()?;
-        if range.start > range.end || range.end > len {
-            return Err(Error::from(ErrorKind::PastEnd { range, len }).on(file.path()));
-        }
-        let bytes = range.end - range.start;
+        let bytes = length_within(&range, file.len()?, file.path())?;
         let window = self.allocate(bytes.min(self.window), 1)?;
         self.pass(&window, bytes, header, out, |done, buffer| file.read_into(buffer, range.start + done))
     }
@@ -130,6 +145,14 @@ fn excluded_with(earlier: &Receipt, error: Error) -> Error {
     let mut whole = Box::new(earlier.clone());
     whole.merge(last);
     error.path().into_iter().fold(ErrorKind::Excluded(whole).into(), Error::on)
+}
+
+/// The length of `range`, if it lies inside the `len` bytes of `path`.
+fn length_within(range: &Range<u64>, len: u64, path: &std::path::Path) -> Result<u64> {
+    if range.start > range.end || range.end > len {
+        return Err(Error::from(ErrorKind::PastEnd { range: range.clone(), len }).on(path));
+    }
+    Ok(range.end - range.start)
 }
 
 /// An output that takes device memory. A stream has no `file`, and is fed through the host.

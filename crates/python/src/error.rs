@@ -7,6 +7,18 @@ use gpusluice::{Error, ErrorKind, device};
 use pyo3::exceptions::{PyEOFError, PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
+/// Numbers for errors that have only a kind, such as a broker's refusals.
+const KINDS: [i32; 8] = [
+    libc::EINVAL,
+    libc::ENOENT,
+    libc::EACCES,
+    libc::EBUSY,
+    libc::ENOMEM,
+    libc::ETIMEDOUT,
+    libc::ECONNREFUSED,
+    libc::ECONNABORTED,
+];
+
 pub(crate) trait OrRaise<T> {
     fn or_raise(self) -> PyResult<T>;
 }
@@ -26,8 +38,8 @@ pub(crate) fn invalid(message: impl Display) -> PyErr {
 fn exception(error: &Error) -> PyErr {
     match error.kind() {
         ErrorKind::Io { source, .. } => {
-            let unnumbered = if source.kind() == io::ErrorKind::InvalidInput { libc::EINVAL } else { libc::EIO };
-            os_error(error, source.raw_os_error().unwrap_or(unnumbered))
+            let of_its_kind = |errno: &i32| io::Error::from_raw_os_error(*errno).kind() == source.kind();
+            os_error(error, source.raw_os_error().or(KINDS.into_iter().find(of_its_kind)).unwrap_or(libc::EIO))
         }
         ErrorKind::TimedOut(_) => os_error(error, libc::ETIMEDOUT),
         ErrorKind::Changed(_) => os_error(error, libc::ESTALE),

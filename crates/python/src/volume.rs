@@ -97,14 +97,23 @@ impl Volume {
         py.detach(|| self.0.is_closed())
     }
 
-    /// Runs a built-in workload over a volume of one file, and compares what it read with that file.
-    fn probe(&self, py: Python<'_>, pattern: &str, reads: u64, block: u64, seed: u64) -> PyResult<Receipt> {
+    /// Runs a built-in workload over a volume of one file, and compares what it read with that file, or with `file`.
+    #[pyo3(signature = (pattern, reads, block, seed, file=None))]
+    fn probe(
+        &self,
+        py: Python<'_>,
+        pattern: &str,
+        reads: u64,
+        block: u64,
+        seed: u64,
+        file: Option<PathBuf>,
+    ) -> PyResult<Receipt> {
         let probe = match pattern {
             "random" => Probe::random(reads, block).seed(seed),
             "chase" | "chase from the host" => Probe::chase(reads, block).seed(seed),
             _ => return Err(invalid(format!("{pattern:?} is not a pattern"))),
         };
-        let (volume, path) = (&self.0, self.0.path());
+        let (volume, path) = (&self.0, file.as_deref().unwrap_or(self.0.path()));
         let run =
             || if pattern.ends_with("host") { probe.run_from_host(volume.device(), path) } else { probe.run(volume) };
         py.detach(|| run().and_then(|run| probe.verify(&run, path).map(|()| run.receipt))).map(Receipt).or_raise()

@@ -90,6 +90,17 @@ GPUSLUICE_DEVICE void store_fenced_system(u32* word, u32 value) {
     asm volatile("st.relaxed.sys.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
 }
 
+// A drive's register, which must see each store once, and in order with all else. Compilers before CUDA 12.2 lack `mmio`.
+GPUSLUICE_DEVICE void store_register(u32* word, u32 value) {
+    asm volatile("fence.acq_rel.sys;" : : : "memory");
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+    asm volatile("st.mmio.relaxed.sys.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
+#else
+    store_fenced_system(word, value);
+#endif
+    asm volatile("fence.acq_rel.sys;" : : : "memory");
+}
+
 // Eight bytes are the most that one trip acquires: a vector is split into several loads.
 GPUSLUICE_DEVICE u64 load_acquire_system(const u64* word) {
     u64 value;
@@ -141,6 +152,7 @@ inline void fence() {
 inline void add_release(u32* word, u32 value) { add_fenced(word, value); }
 inline void store_release(u32* word, u32 value) { store_fenced(word, value); }
 inline void store_fenced_system(u32* word, u32 value) { store_fenced(word, value); }
+inline void store_register(u32* word, u32 value) { store_release(word, value); }
 inline u64 load_acquire_system(const u64* word) { return load_acquire(word); }
 
 #endif

@@ -85,7 +85,17 @@ GPUSLUICE_DEVICE Credit take_credits(const State& state, Team team, u32 controll
     return {queue, served ? bank * 32 + nth_bit(taken, rank_in(wanting)) : nowhere};
 }
 
-// Writes a command for each lane that has a slot, and rings once. `way` is where a prefetch's line goes.
+// The controller must see the commands before it sees the new tail.
+GPUSLUICE_DEVICE void ring(const State& state, const Queue& queue, bool has_head, u32 head, u32 tail) {
+    if (state.flags & Registers) {
+        if (has_head) store_register(queue.head_doorbell, head);
+        return store_register(queue.tail_doorbell, tail);
+    }
+    if (has_head) store_fenced_system(queue.head_doorbell, head);
+    store_release_system(queue.tail_doorbell, tail);
+}
+
+// Writes a command for each lane that has a slot, and rings once. `way` is for the Slot.
 GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 opcode, u64 line, u32 way) {
     Queue& queue = state.queues[credit.queue];
     const u32 senders = team.ballot(credit.slot != nowhere), first_slot = first_slot_of(state, credit.queue);
@@ -97,6 +107,7 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
                  Order::pack(opcode, blocks, credit.slot - first_slot)};
         state.slots[credit.slot] = {0, way};
         count(state, Commands);
+        if (opcode == WriteCommand) count(state, WriteCommands);
     }
 
     u32 cursor;
@@ -120,9 +131,7 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
     if (team.leads()) {
         const u32 tail = wrapped(state, Cursor::index(cursor) + quarters / 4);
         // It needs room for completions only when it has commands, so the head is rung here and not by each drain.
-        if (head != Cursor::upper(cursor)) store_fenced_system(queue.head_doorbell, head);
-        // It must see the commands before it sees the new tail.
-        store_release_system(queue.tail_doorbell, tail);
+        ring(state, queue, head != Cursor::upper(cursor), head, tail);
         // The next holder's doorbell must not overtake this one.
         store_release(&queue.submitted, tail | head << Cursor::upper_shift);
         count(state, Doorbells);
@@ -179,7 +188,7 @@ GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue, u32 own, A
     if (!team.any(slot != nowhere)) return false;
     if (slot == own && own != nowhere) own_answer = answer, slot = nowhere;
     if (!team.any(slot != nowhere)) return true;
-    const u32 way = slot == nowhere ? nowhere : state.slots[slot].way;
+    const u32 way = slot == nowhere || state.first_line != 0 ? nowhere : state.slots[slot].way;
     const bool lands = way != nowhere && answer.status() == 0;
     copy_lines<false>(state, team, lands, slot, way);
     team.fence();
@@ -206,17 +215,21 @@ GPUSLUICE_DEVICE bool exchange(const State& state, Team team, bool want, u32 opc
                                Answer& answer, u32 grace = 0) {
     Credit credit{};
     answer = {0};
-    bool sent = false;
+    bool sent = false, repeats = false;
     for (Patience patience;;) {
-        if (!sent) {
+        if (!sent && !repeats) {
             // A crowd that took leftovers would break every batch into crumbs. Now and then one does, so that none starves.
             const bool whole = patience.polls % 256 != 255;
             credit = take_credits(state, team, want ? locate(state, line).member->first_queue : nowhere, patience.polls, whole);
             slot = credit.slot;
+        }
+        if (!sent) {
             sent = team.any(slot != nowhere);
             if (sent) {
-                copy_lines<true>(state, team, slot != nowhere && opcode == WriteCommand, slot, way);
-                if (!submit(state, team, credit, opcode, line, nowhere)) return false;
+                if (!repeats) want = slot != nowhere;
+                const bool in_place = state.first_line != 0 && !repeats;
+                copy_lines<true>(state, team, want && opcode == WriteCommand && !in_place, slot, way);
+                if (!submit(state, team, {credit.queue, want ? slot : nowhere}, opcode, line, in_place ? way : nowhere)) return false;
                 patience = {};
             }
         }
@@ -225,7 +238,16 @@ GPUSLUICE_DEVICE bool exchange(const State& state, Team team, bool want, u32 opc
         const bool drained = drains && drain(state, team, credit.queue, slot, answer);
         if (sent) {
             if (slot != nowhere && answer.bits == 0) answer.bits = load_acquire(&state.slots[slot].answer);
-            if (!team.any(slot != nowhere && answer.bits == 0)) return true;
+            if (!team.any(slot != nowhere && answer.bits == 0)) {
+                if (state.first_line == 0 || repeats) return true;
+                // In a GPU's memory a completion can show before its payload. A drive's read of the next command
+                // cannot pass its earlier writes, so one lane reads its line once more, into its staging.
+                const u32 readers = team.ballot(slot != nowhere && opcode == ReadCommand && answer.status() == 0);
+                if (readers == 0) return true;
+                want = lowest_bit(readers) == lanes::self(), repeats = true, sent = false;
+                if (want) answer = {0};
+                continue;
+            }
         }
         if (!drained && !patience.wait(state, team, sent ? 32 : 512, grace)) return false;
     }

@@ -42,7 +42,7 @@ static_assert(sizeof(Queue) == 64, "src/volume/layout.rs");
 // A command id and its staging. Holding one is a credit: the right to an entry in both rings.
 struct Slot {
     u32 answer;  // zero until the command has completed
-    u32 way;     // where a prefetch's line goes
+    u32 way;     // where a prefetch's line goes; with peer placement, the line that the drive itself reads or fills
 };
 
 // In device memory.
@@ -75,11 +75,12 @@ enum Counter : u32 {
     CacheBytes,
     MappedBytes,
     QueueBytes,  // four of them, by the source that a completion names
+    WriteCommands = 15,
     CounterCount = 16,
 };
 constexpr u32 counter_shards = 8;
 
-enum Flag : u32 { Open = 1, Writable = 2, Mapped = 4 };
+enum Flag : u32 { Open = 1, Writable = 2, Mapped = 4, Registers = 8 };
 
 // Constant while kernels run. Fields that are used together share a 32-byte sector.
 struct State {
@@ -106,7 +107,8 @@ struct State {
     Slot* slots;
     u8* staging;
     u64 staging_bus;  // the staging as the controller addresses it
-    u32 depth, reserved;
+    u32 depth;
+    u32 first_line;  // with peer placement, way 0 as a staging buffer: the lines follow the staging. Otherwise 0.
 
     u64 lists_bus;  // a PRP list for each slot
     Signals* signals;

@@ -117,7 +117,7 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
                 if (answer.status() != 0) report_command(state, opcode, line, answer);
             }
             const bool ok = ready && answer.status() == 0;
-            const u32 fill = ok && hold.kind == Hold::Fill ? bytes_of_line(state, line) : 0;
+            const u32 fill = ok && hold.kind == Hold::Fill && state.first_line == 0 ? bytes_of_line(state, line) : 0;
             copy_each<Depth>(team, bytes_in(state, hold.way), source, fill);
             if (copies) {
                 const u8* mine = !ok || cleans ? nullptr : hold.kind == Hold::Bypass ? source : bytes_in(state, hold.way);
@@ -179,7 +179,8 @@ GPUSLUICE_DEVICE Status transfer_together(const State& state, Team team, u64 add
 
 // Starts the fetch of whatever is absent, where a credit and a clean way are free now.
 GPUSLUICE_DEVICE void prefetch(const State& state, Team team, u64 address, u64 len) {
-    if (state.sets == 0) return;
+    // With peer placement a payload must be ordered after its completion, which takes a thread that waits.
+    if (state.sets == 0 || state.first_line != 0) return;
     len = address < state.len ? least(len, state.len - address) : 0;
     // A mapping has nobody to send a command to, and answers in the time that one would take to send.
     if (state.flags & Mapped) return void(transfer<Access::Warm, 2>(state, team, address, nullptr, len, false));

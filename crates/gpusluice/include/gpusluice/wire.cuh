@@ -28,7 +28,9 @@ GPUSLUICE_DEVICE Vector quarter_of(const State& state, const Order& order, u32 f
     if (quarter == 0) return {{order.opcode() | order.id() << 16, order.namespace_id, 0, 0}};
     if (order.opcode() == FlushCommand) return {};
     if (quarter == 3) return {{order.blocks() - 1, 0, 0, 0}};
-    const u64 slot = first_slot + order.id(), data = state.staging_bus + (slot << state.line_shift);
+    u32 buffer = first_slot + order.id();
+    if (state.first_line != 0 && state.slots[buffer].way != nowhere) buffer = state.first_line + state.slots[buffer].way;
+    const u64 slot = buffer, data = state.staging_bus + (slot << state.line_shift);
     if (quarter == 1) return {{0, 0, u32(data), u32(data >> 32)}};
     const u32 bytes = order.blocks() << state.block_shift;
     const u64 rest = bytes <= prp_page ? 0 : bytes <= 2 * prp_page ? data + prp_page : state.lists_bus + slot * prp_list_bytes;

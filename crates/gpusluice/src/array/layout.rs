@@ -6,7 +6,8 @@ use std::path::Path;
 
 use super::npy::{self, Header, array_bytes, tuple};
 use super::{Dtype, malformed};
-use crate::{Error, Mode, Result};
+use crate::broker::is_grant;
+use crate::{Error, Mode, Result, Volume, VolumeOptions};
 
 /// What the caller says about a table. A raw file needs some of it; a .npy file needs none, and must agree with it.
 #[derive(Clone, Debug, Default)]
@@ -50,9 +51,26 @@ impl Layout {
     /// The layout of `file`: from its header if it is a .npy file, else from `hint`. The file holds all of the rows.
     pub fn of(file: &File, hint: &LayoutHint) -> Result<Self> {
         let len = file.metadata().map_err(|error| Error::io("find its length", error))?.len();
+        Self::read(len, hint, |start| file.read_exact_at(start, 0).map_err(|error| Error::io("read its header", error)))
+    }
+
+    /// The same for what a volume holds.
+    pub(crate) fn of_volume(volume: &Volume, hint: &LayoutHint) -> Result<Self> {
+        Self::read(volume.len(), hint, |start| volume.read_into(start, 0).map(drop))
+    }
+
+    /// The same for a grant, which is given up again.
+    pub(crate) fn of_grant(path: &Path, options: &VolumeOptions, hint: &LayoutHint) -> Result<Self> {
+        let volume = options.glance_at(path)?;
+        let layout = Self::of_volume(&volume, hint);
+        volume.close().and(layout)
+    }
+
+    /// `fill` reads the first of the `len` bytes.
+    fn read(len: u64, hint: &LayoutHint, fill: impl Fn(&mut [u8]) -> Result<()>) -> Result<Self> {
         let first = |bytes: usize| {
             let mut start = vec![0; len.min(bytes as u64) as usize];
-            file.read_exact_at(&mut start, 0).map(|()| start).map_err(|error| Error::io("read its header", error))
+            fill(&mut start).map(|()| start)
         };
         let start = first(npy::PREFIX_BYTES)?;
         let layout = if start.starts_with(npy::MAGIC) {
@@ -73,8 +91,11 @@ impl Layout {
         Ok(layout)
     }
 
-    /// [`Layout::of`] the file at `path`.
+    /// [`Layout::of`] the file or the grant at `path`.
     pub fn of_path(path: impl AsRef<Path>, hint: &LayoutHint) -> Result<Self> {
+        if is_grant(&path) {
+            return Self::of_grant(path.as_ref(), &VolumeOptions::new(), hint).map_err(|error| error.on(path.as_ref()));
+        }
         Self::of(&Mode::Read.open(path.as_ref())?, hint).map_err(|error| error.on(path.as_ref()))
     }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use gpusluice_device::{Device, Grid, Kernel, Stream};
 
+use crate::broker::is_grant;
 use crate::{ErrorKind, Ids, Layout, Result, Volume};
 
 mod order {
@@ -74,6 +75,7 @@ pub(super) enum Purpose {
 #[derive(Clone, Copy, Debug, Default)]
 struct Parameters {
     volume: u64,
+    base: u64,
     rows: u64,
     row_bytes: u64,
     ids: u64,
@@ -95,7 +97,7 @@ struct Parameters {
     ordered_blocks: u32,
     busy_lanes: u32,
 }
-const _: () = assert!(size_of::<Parameters>() == 136);
+const _: () = assert!(size_of::<Parameters>() == 144);
 
 /// Loads the kernels that must not wait for others at their first launch.
 pub(super) fn preload(device: Device, is_writable: bool) -> Result<()> {
@@ -137,6 +139,8 @@ impl<'a> Batch<'a> {
     ) -> Self {
         let whole = Parameters {
             volume: volume.handle(),
+            // A file's volume starts at the first row, but a grant's blocks cannot be shifted.
+            base: if is_grant(volume.path()) { layout.data_offset() } else { 0 },
             rows: layout.rows(),
             row_bytes: layout.row_bytes(),
             ids: ids.buffer.address(),

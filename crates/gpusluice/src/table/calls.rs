@@ -13,6 +13,7 @@ use super::batch::{self, BadId, Batch, Purpose, scratch_bytes};
 use super::scratch::Scratches;
 use super::waiting::{Call, wait_for_earlier_work};
 use crate::account::{Stopwatch, latency_of};
+use crate::broker::is_grant;
 use crate::judging::Judge;
 use crate::volume::Mark;
 use crate::{Buffer, Error, ErrorKind, Ids, Layout, LayoutHint, Mode, Receipt, Result, TableOptions, Volume};
@@ -54,7 +55,8 @@ struct Open {
     scratches: Scratches,
     /// For calls that nobody waited for.
     bad_id: Memory,
-    file: std::fs::File,
+    /// None for a grant.
+    file: Option<std::fs::File>,
 }
 
 impl Table {
@@ -64,9 +66,16 @@ impl Table {
     }
 
     pub(super) fn with(path: &Path, options: &TableOptions) -> Result<Self> {
-        let file = Mode::Read.open(path)?;
-        let layout = Layout::of(&file, &options.layout)?;
-        let volume = options.volume_for(&layout).open_window(path, layout.data_offset(), layout.data_bytes())?;
+        let file = (!is_grant(path)).then(|| Mode::Read.open(path)).transpose()?;
+        let (layout, volume) = match &file {
+            Some(file) => {
+                let layout = Layout::of(file, &options.layout)?;
+                let volume =
+                    options.volume_for(&layout).open_window(path, layout.data_offset(), layout.data_bytes())?;
+                (layout, volume)
+            }
+            None => options.open_grant(path)?,
+        };
         let (device, is_writable) = (volume.device(), options.mode.is_writable());
         batch::preload(device, is_writable)?;
         let open = Open { scratches: Scratches::default(), bad_id: Memory::new(device, size_of::<BadId>())?, file };
@@ -156,10 +165,17 @@ impl Table {
     /// Flushes, empties the cache and starts afresh from the file, which must still have its type and shape.
     pub fn invalidate(&self) -> Result<()> {
         self.alone(|open| {
-            if Layout::of(&open.file, &self.hint)? != self.layout {
-                return Err(ErrorKind::Changed("its type or shape has changed; open it again".into()).into());
+            let same = |layout: Layout| {
+                let changed = || ErrorKind::Changed("its type or shape has changed; open it again".into()).into();
+                (layout == self.layout).then_some(()).ok_or_else(changed)
+            };
+            if let Some(file) = &open.file {
+                return same(Layout::of(file, &self.hint)?).and_then(|()| self.volume.invalidate());
             }
-            self.volume.invalidate()
+            // A grant's header can be read only through the volume, which must not go on if it is another.
+            self.volume.invalidate()?;
+            self.turn.lock().mark = None;
+            Layout::of_volume(&self.volume, &self.hint).and_then(same).inspect_err(|_| self.volume.abort())
         })
     }
 

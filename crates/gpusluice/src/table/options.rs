@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::judging::Judge;
-use crate::{DeviceChoice, Layout, LayoutHint, Mode, Policy, Result, RouteRequest, Table, VolumeOptions};
+use crate::{DeviceChoice, Layout, LayoutHint, Mode, Policy, Result, RouteRequest, Table, Volume, VolumeOptions};
 
 const SHORTEST_LINE: u64 = 512;
 /// Longer lines would bring no fewer commands a byte than a drive needs to run at full speed.
@@ -76,16 +76,31 @@ impl TableOptions {
         Self { layout, ..self }
     }
 
-    /// Opens `path`.
+    /// Opens a file, or a broker's grant (`nvme://GRANT`) that holds one from its first byte on.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Table> {
         Table::with(path.as_ref(), self).map_err(|error| error.on(path.as_ref()))
     }
 
-    /// Lines that divide the rows, or else are short enough beside them that little is fetched in vain.
     pub(super) fn volume_for(&self, layout: &Layout) -> VolumeOptions {
+        self.volume.clone().line(self.line.unwrap_or_else(|| self.line_for(layout)))
+    }
+
+    /// The table that a grant holds, and a volume that reaches to its end.
+    pub(super) fn open_grant(&self, path: &Path) -> Result<(Layout, Volume)> {
+        let layout = Layout::of_grant(path, &self.volume, &self.layout)?;
+        // Lines start at the grant's first byte, so a longer one than the header is aligned to would straddle rows.
+        let alignment = 1 << (layout.data_offset() | LONGEST_LINE).trailing_zeros();
+        let suited = self.line_for(&layout).min(if alignment < SHORTEST_LINE { LONGEST_LINE } else { alignment });
+        let end = layout.data_offset() + layout.data_bytes();
+        let volume = self.volume.open_front(path, end, |longest| self.line.unwrap_or(suited.min(longest)))?;
+        Ok((layout, volume))
+    }
+
+    /// Lines that divide the rows, or else are short enough beside them that little is fetched in vain.
+    fn line_for(&self, layout: &Layout) -> u64 {
         let row = layout.row_bytes().max(1);
         let longest = self.cache.filter(|&cache| cache > 0).map_or(LONGEST_LINE, |cache| LONGEST_LINE.min(cache / 64));
         let suited = (1 << row.trailing_zeros()).max(row / 8).min(longest).max(SHORTEST_LINE);
-        self.volume.clone().line(self.line.unwrap_or(1 << suited.ilog2()))
+        1 << suited.ilog2()
     }
 }

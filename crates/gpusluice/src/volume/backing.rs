@@ -7,6 +7,8 @@ use gpusluice_nvme::{Counts, Detour, Files, Way};
 use gpusluice_provenance::{Control, Fallback, RuledOut, reason};
 
 use super::VolumeOptions;
+use super::grant::Attached;
+use super::ledger::Unserved;
 use super::mapped::{self, Mapped};
 use super::members::Members;
 use super::queues::Queues;
@@ -17,6 +19,7 @@ use crate::{Result, Route, RouteRequest};
 pub(super) enum Backing {
     Mapped(Mapped),
     Queued(Queues),
+    Granted(Box<Attached>),
     /// Between two of the others, or after the second could not be had.
     Detached,
 }
@@ -26,6 +29,7 @@ pub(super) enum Backing {
 pub(super) struct Choice {
     pub(super) ruled_out: Option<RuledOut>,
     pub(super) fallbacks: Vec<Fallback>,
+    pub(super) unserved: Option<Unserved>,
 }
 
 impl Backing {
@@ -36,6 +40,12 @@ impl Backing {
         beacon: &Arc<Beacon>,
         choice: &mut Choice,
     ) -> Result<Self> {
+        if let Some(grant) = &members.grant {
+            let attached = Attached::new(stream, grant, options, beacon)?;
+            choice.unserved = attached.unserved();
+            choice.fallbacks.extend(attached.fallback());
+            return Ok(Self::Granted(Box::new(attached)));
+        }
         let (route, writable) = (options.route, options.mode.is_writable());
         let refuse = |refusal: Refusal| refusal.into_error(route);
         let map = || Mapped::new(stream.device(), members, options.pinned).map(Self::Mapped);
@@ -73,8 +83,13 @@ impl Backing {
 
     /// The routes that its misses and write-backs can take, and their control path.
     pub(super) fn prospects(&self, options: &VolumeOptions) -> (&'static [Route], Control) {
-        match (self, options.route) {
+        let route = if let Self::Granted(attached) = self { attached.route } else { options.route };
+        match (self, route) {
             (Self::Mapped(_), _) => (&[Route::Mapped], Control::Gpu),
+            (Self::Granted(attached), RouteRequest::Nvme) => match attached.unserved() {
+                Some(Unserved { route: Route::NvmePeer, control }) => (&[Route::NvmePeer], control),
+                other => (&[Route::Nvme], other.map_or(Control::GpuViaHost, |unserved| unserved.control)),
+            },
             (_, RouteRequest::Buffered) => (&[Route::Buffered], Control::GpuViaHost),
             (_, RouteRequest::Odirect) if !options.mode.is_writable() => (&[Route::Odirect], Control::GpuViaHost),
             _ => (&[Route::Buffered, Route::Odirect], Control::GpuViaHost),
@@ -89,7 +104,11 @@ impl Backing {
     }
 
     pub(super) fn served(&self) -> Counts {
-        self.queues().map(|queues| queues.server.counts()).unwrap_or_default()
+        match self {
+            Self::Queued(queues) => queues.server.counts(),
+            Self::Granted(attached) => attached.report().counts,
+            _ => Counts::default(),
+        }
     }
 
     pub(super) fn writes_begun(&self) -> u64 {
@@ -98,8 +117,14 @@ impl Backing {
 
     /// The slower ways that the server has had to take for `asked`.
     pub(super) fn fallbacks(&self, asked: RouteRequest) -> impl Iterator<Item = Fallback> {
+        let asked = if let Self::Granted(attached) = self { attached.route } else { asked };
         let planned = if asked == RouteRequest::Buffered { Route::Buffered } else { Route::Odirect };
-        self.queues().into_iter().flat_map(|queues| queues.files.detours()).filter_map(move |detour| match detour {
+        let detours = match self {
+            Self::Queued(queues) => queues.files.detours(),
+            Self::Granted(attached) => attached.last_report().detours,
+            _ => Vec::new(),
+        };
+        detours.into_iter().filter_map(move |detour| match detour {
             Detour::NoDirect(why) => {
                 Some(Fallback::new(Route::Odirect, Route::Buffered, reason::ODIRECT_UNSUPPORTED, why))
             }

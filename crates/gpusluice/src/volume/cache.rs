@@ -17,6 +17,8 @@ pub(super) struct Cache {
     sets: u64,
     ways: u64,
     spread: u64,
+    line: u64,
+    /// Empty where the lines lie in a peer's memory.
     lines: Memory,
     /// Eight bytes a way, and then four a set.
     metadata: Memory,
@@ -24,7 +26,7 @@ pub(super) struct Cache {
 
 impl Cache {
     /// An empty cache for a volume of `len` bytes.
-    pub(super) fn new(stream: &Stream, len: u64, options: &VolumeOptions) -> Result<Self> {
+    pub(super) fn new(stream: &Stream, len: u64, options: &VolumeOptions, in_peer: bool) -> Result<Self> {
         let asked = match options.cache / options.line {
             0 if options.mode.is_writable() => LINES_FOR_WRITING,
             lines => lines.min(MOST_CACHED_LINES),
@@ -42,7 +44,8 @@ impl Cache {
             sets,
             ways,
             spread,
-            lines: allocate(sets * ways * options.line)?,
+            line: options.line,
+            lines: allocate(if in_peer { 0 } else { sets * ways * options.line })?,
             metadata: allocate(sets * (SET_WAYS * 8 + 4))?,
         };
         cache.clear(stream).map(|()| cache)
@@ -56,7 +59,7 @@ impl Cache {
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        self.lines.len() as u64
+        self.line_count() * self.line
     }
 
     pub(super) fn line_count(&self) -> u64 {

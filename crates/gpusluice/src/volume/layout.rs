@@ -16,6 +16,8 @@ pub(super) const BANK: usize = 32;
 pub(super) const OPEN: u32 = 1;
 pub(super) const WRITABLE: u32 = 2;
 pub(super) const MAPPED: u32 = 4;
+/// The doorbells are a drive's registers.
+pub(super) const REGISTERS: u32 = 8;
 
 /// A struct of integers with no padding.
 ///
@@ -102,6 +104,7 @@ pub(super) enum Counter {
     MappedBytes,
     /// The first of four, by [`gpusluice_nvme::Source`].
     QueueBytes,
+    WriteCommands = 15,
 }
 pub(super) const COUNTERS: usize = 16;
 /// By shard, counter and lane.
@@ -140,7 +143,7 @@ pub(super) struct State {
     pub(super) staging: u64,
     pub(super) staging_bus: u64,
     pub(super) depth: u32,
-    pub(super) reserved: u32,
+    pub(super) first_line: u32,
 
     pub(super) lists_bus: u64,
     pub(super) signals: u64,

@@ -9,6 +9,13 @@ use gpusluice_provenance::{Basis, CacheStats, Control, Decomposition, Leg};
 use super::layout::{COUNTERS, Counter, Counters};
 use crate::{Receipt, Result, Route};
 
+/// How bytes move where the drive itself answers the queues, so that only the device counts them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Unserved {
+    pub(super) route: Route,
+    pub(super) control: Control,
+}
+
 /// A volume's counters at one moment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mark {
@@ -34,11 +41,20 @@ impl Mark {
     }
 
     /// Writes what has happened since `earlier` into `receipt`.
-    pub(super) fn account(&self, earlier: &Self, line: u64, receipt: &mut Receipt) {
-        let served = self.served.combine(&earlier.served, u64::saturating_sub);
+    pub(super) fn account(&self, earlier: &Self, line: u64, unserved: Option<Unserved>, receipt: &mut Receipt) {
+        let mut served = self.served.combine(&earlier.served, u64::saturating_sub);
         let nth = |counter: usize| self.device[counter].saturating_sub(earlier.device[counter]);
         let count = |counter: Counter| nth(counter as usize);
         let (hits, misses, merged) = (count(Counter::Hits), count(Counter::Misses), count(Counter::Merged));
+
+        if unserved.is_some() {
+            let (drive, writes) = (Source::Drive as usize, count(Counter::WriteCommands));
+            let reads = count(Counter::Commands).saturating_sub(writes + served.flushes);
+            (served.reads[drive], served.read_bytes[drive]) = (reads, reads * line);
+            (served.writes[drive], served.written_bytes[drive]) = (writes, writes * line);
+        }
+        let Unserved { route: to_drive, control } =
+            unserved.unwrap_or(Unserved { route: Route::Nvme, control: Control::GpuViaHost });
 
         // A kernel's writes count for the route that wrote them back, and for the cache as far as it has kept them.
         let mut unplaced = count(Counter::WrittenBytes);
@@ -49,13 +65,15 @@ impl Mark {
             let index = source as usize;
             let (read, written) =
                 (nth(Counter::QueueBytes as usize + index), served.written_bytes[index].min(unplaced));
+            // The word that names a source is the server's, and means nothing in a drive's completion.
+            let source = if unserved.is_some() { Source::Drive } else { source };
             let route = match source {
-                Source::Drive => Route::Nvme,
+                Source::Drive => to_drive,
                 Source::Resident | Source::Buffered => Route::Buffered,
                 Source::Direct => Route::Odirect,
             };
             let commands = served.reads[index] + served.writes[index];
-            receipt.add_leg(Leg::counted(route, Control::GpuViaHost, read + written, commands));
+            receipt.add_leg(Leg::counted(route, control, read + written, commands));
             unplaced -= written;
             from_storage += read + written;
             from_page_cache += match source {

@@ -13,6 +13,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use super::VolumeOptions;
+use super::grant::Grant;
 use super::layout::MOST_LINES;
 use crate::{Error, ErrorKind, Result};
 
@@ -69,8 +70,9 @@ pub(super) struct Member {
 
 #[derive(Debug)]
 pub(super) struct Members {
-    /// Not empty.
+    /// Empty only where there is a grant, whose files or drives are the broker's.
     pub(super) list: Vec<Member>,
+    pub(super) grant: Option<Grant>,
     pub(super) len: u64,
     window: Option<Range<u64>>,
     stripe: u64,
@@ -88,6 +90,7 @@ impl Members {
     ) -> Result<Self> {
         let mut members = Self {
             list: Vec::new(),
+            grant: None,
             len: 0,
             window,
             stripe: options.stripe,
@@ -118,8 +121,40 @@ impl Members {
         Self { is_beside_writer: true, ..self }
     }
 
+    pub(super) fn of_grant(grant: Grant, options: &VolumeOptions) -> Result<Self> {
+        let (len, stripe, line) = (grant.len(), options.stripe, options.line);
+        let members = Self {
+            list: Vec::new(),
+            grant: Some(grant),
+            len,
+            window: None,
+            stripe,
+            line,
+            claims: Vec::new(),
+            is_beside_writer: false,
+        };
+        members.can_number(len).map(|()| members)
+    }
+
+    /// How many files or drives there are.
+    pub(super) fn count(&self) -> usize {
+        self.grant.as_ref().map_or(self.list.len(), |grant| grant.description.members.len())
+    }
+
+    fn can_number(&self, len: u64) -> Result<()> {
+        if len.div_ceil(self.line) > MOST_LINES || (self.count() > 1 && len / self.stripe > u64::from(u32::MAX)) {
+            return Err(
+                Error::invalid(format!("a volume of {len} bytes needs longer lines or stripes")).on(self.path())
+            );
+        }
+        Ok(())
+    }
+
     /// Takes the files as they are now, unless they no longer make a volume.
     pub(super) fn measure(&mut self) -> Result<()> {
+        if let Some(len) = self.grant.as_mut().map(Grant::measure).transpose()? {
+            return self.can_number(len).map(|()| self.len = len);
+        }
         let stamps = self.stamps()?;
         let range_of = |stamp: &Stamp| self.window.clone().unwrap_or(0..stamp.len);
         let len = stamps.iter().map(range_of).fold(0_u64, |sum, range| sum.saturating_add(range.end - range.start));
@@ -141,11 +176,7 @@ impl Members {
                 return Err(Error::invalid(problem).on(&member.path));
             }
         }
-        if len.div_ceil(self.line) > MOST_LINES || (count > 1 && len / stripe > u64::from(u32::MAX)) {
-            return Err(
-                Error::invalid(format!("a volume of {len} bytes needs longer lines or stripes")).on(self.path())
-            );
-        }
+        self.can_number(len)?;
         for (member, stamp) in self.list.iter_mut().zip(stamps) {
             (member.extent.range, member.stamp) = (range_of(&stamp), stamp);
         }
@@ -175,19 +206,28 @@ impl Members {
         Ok(())
     }
 
-    /// The first file's.
+    /// The grant's, or the first file's.
     pub(super) fn path(&self) -> &Path {
-        &self.list[0].path
+        self.path_of(0)
+    }
+
+    pub(super) fn path_of(&self, place: usize) -> &Path {
+        self.grant.as_ref().map_or_else(|| &self.list[place].path, |grant| &grant.path)
+    }
+
+    /// What `locate` has found, in words.
+    pub(super) fn whereabouts(&self, place: usize, offset: u64) -> String {
+        self.grant
+            .as_ref()
+            .map_or_else(|| format!("at offset {offset} of the file"), |grant| grant.whereabouts(place, offset))
     }
 
     /// The file that holds `address`, and the offset in that file.
     pub(super) fn locate(&self, address: u64) -> (usize, u64) {
-        let (stripe, count) = (address / self.stripe, self.list.len() as u64);
+        let (stripe, count) = (address / self.stripe, self.count() as u64);
         let place = (stripe % count) as usize;
-        (
-            place,
-            self.list[place].extent.range.start.saturating_add(stripe / count * self.stripe + address % self.stripe),
-        )
+        let start = self.list.get(place).map_or(0, |member| member.extent.range.start);
+        (place, start.saturating_add(stripe / count * self.stripe + address % self.stripe))
     }
 
     /// Lets others write the files.

@@ -1,10 +1,12 @@
-//! A logical byte space over files, which kernels read and write while they run.
+//! A logical byte space over files or a broker's grant, which kernels read and write while they run.
 //!
 //! The host's part is here: it opens the files, allocates the cache and the queues, and serves them. The cache and the
 //! queues' client are the headers under `include/gpusluice`, on a GPU and on the CPU alike.
 
 mod backing;
 mod cache;
+mod copy;
+mod grant;
 mod layout;
 mod ledger;
 mod mapped;
@@ -25,6 +27,7 @@ use parking_lot::RwLock;
 use crate::judging::Judge;
 use crate::{Device, Error, ErrorKind, Receipt, Result};
 use backing::Backing;
+pub(crate) use grant::try_grant;
 pub(crate) use ledger::Mark;
 use members::Members;
 pub(crate) use members::refuse_to_change;

@@ -1,5 +1,7 @@
 //! How a [`Volume`] is opened.
 
+use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,9 +9,14 @@ use std::time::Duration;
 use gpusluice_nvme::{Backend, Layout};
 
 use super::Volume;
+use super::grant::{Grant, Offered};
 use super::members::Members;
+use crate::broker::is_grant;
 use crate::judging::Judge;
 use crate::{DeviceChoice, Error, Mode, Policy, Result, RouteRequest};
+
+/// Enough for a line of every command in flight.
+const STREAMING_CACHE: u64 = 64 << 20;
 
 /// Settings for opening a [`Volume`].
 #[derive(Clone, Debug)]
@@ -28,6 +35,7 @@ pub struct VolumeOptions {
     pub(super) queues: Option<usize>,
     pub(super) queue_depth: Option<usize>,
     pub(super) threads: Option<usize>,
+    pub(super) peer: Option<Offered>,
     pub(super) wrapper: Option<Wrapper>,
 }
 
@@ -64,6 +72,7 @@ impl VolumeOptions {
             queues: None,
             queue_depth: None,
             threads: None,
+            peer: None,
             wrapper: None,
         }
     }
@@ -140,16 +149,56 @@ impl VolumeOptions {
         Self { threads: Some(most), ..self }
     }
 
+    /// On an exclusive grant, places the queues and the cache's lines in `range` of a device's memory, which the drive
+    /// then fills itself. `descriptor` is one that can be mapped: a BAR in sysfs, a VFIO device or a dma-buf.
+    pub fn peer_memory(self, descriptor: OwnedFd, range: Range<u64>) -> Self {
+        Self { peer: Some(Offered { descriptor: Arc::new(descriptor), range }), ..self }
+    }
+
     /// Puts a back end of the caller's between the queue server and the files. Not a stable interface.
     #[doc(hidden)]
     pub fn wrap_backend(self, wrap: impl Fn(Arc<dyn Backend>) -> Arc<dyn Backend> + Send + Sync + 'static) -> Self {
         Self { wrapper: Some(Wrapper(Arc::new(wrap))), ..self }
     }
 
-    /// Opens one file, or several as one striped volume.
+    /// Opens one file, several as one striped volume, or a broker's grant (`nvme://GRANT`), which has its own block and
+    /// stripe, and lengthens a line that is shorter than its block.
     pub fn open<P: AsRef<Path>>(&self, paths: impl IntoIterator<Item = P>) -> Result<Volume> {
         self.validate()?;
-        Volume::over(Members::open(paths, None, self)?, self)
+        match &paths.into_iter().collect::<Vec<_>>()[..] {
+            [path] if is_grant(path) => self.open_front(path.as_ref(), u64::MAX, |_| self.line),
+            _ if self.peer.is_some() => Err(Error::invalid("peer placement needs an exclusive grant, and not files")),
+            paths => Volume::over(Members::open(paths, None, self)?, self),
+        }
+    }
+
+    /// Opens a grant to be read or written in bulk: with the longest lines that it allows, and a small cache.
+    pub fn open_for_streaming(&self, grant: impl AsRef<Path>) -> Result<Volume> {
+        if !is_grant(&grant) {
+            return Err(Error::invalid("it is not a grant, such as nvme://data").on(grant.as_ref()));
+        }
+        self.clone().cache(STREAMING_CACHE).open_front(grant.as_ref(), u64::MAX, |longest| longest)
+    }
+
+    /// Opens a grant as far as the block in which its first `len` bytes end. `line` is given the longest that it allows.
+    pub(crate) fn open_front(&self, path: &Path, len: u64, line: impl FnOnce(u64) -> u64) -> Result<Volume> {
+        self.validate()?;
+        let grant = Grant::find(path, self, len).map_err(|error| error.on(path))?;
+        self.clone().line(line(grant.description.largest_transfer as u64)).over_grant(grant)
+    }
+
+    /// Opens a grant for the host to read a few bytes of, with no cache and no device.
+    pub(crate) fn glance_at(&self, path: &Path) -> Result<Volume> {
+        self.validate()?;
+        let options = Self::new().device(DeviceChoice::Cpu).cache(0).deadline(self.deadline).line(4096);
+        let grant = Grant::find(path, &options, u64::MAX).map_err(|error| error.on(path))?;
+        options.over_grant(grant.without_peer())
+    }
+
+    fn over_grant(mut self, grant: Grant) -> Result<Volume> {
+        self.validate()?;
+        grant.fit(&mut self).map_err(|error| error.on(&grant.path))?;
+        Volume::over(Members::of_grant(grant, &self)?, &self)
     }
 
     /// Opens the `len` bytes from `start` of one file, so that address 0 is the byte at `start`.

@@ -29,12 +29,10 @@ unsafe impl Region for Shared {
 }
 
 pub(super) struct Queues {
+    /// It keeps the rings and the staging.
     pub(super) server: Server,
     pub(super) files: Arc<Files>,
-    layout: Layout,
-    shared: Arc<Shared>,
-    /// The queues' cursors, then the slots, then the credits.
-    tables: Memory,
+    pub(super) tables: Tables,
 }
 
 /// A bank's slots are all there, even where a shallow queue has no credit for some.
@@ -42,7 +40,7 @@ fn banks_for(depth: usize) -> usize {
     (depth - 1).div_ceil(BANK)
 }
 
-fn layout_for(device: Device, options: &VolumeOptions) -> Result<Layout> {
+pub(super) fn layout_for(device: Device, options: &VolumeOptions) -> Result<Layout> {
     let line = options.line as usize;
     // A queue takes one warp's commands at a time, so many shallow queues keep many warps moving. Deeper ones were
     // slower, because their staging no longer fits in the serving cores' caches.
@@ -71,17 +69,65 @@ impl Queues {
         let pinned = Pinned::new(device, layout.bytes())?;
         // SAFETY: all of an allocation that nobody else has yet.
         layout.write_lists(unsafe { std::slice::from_raw_parts_mut(pinned.as_ptr(), pinned.bytes()) }, 0);
+        let tables = Tables::new(stream, &layout, pinned.address(), |_| None)?;
         let shared = Arc::new(Shared(Deferred::new(pinned)));
-        let tables = Memory::new(device, Self::credits_offset(&layout) + layout.slots() / BANK * 4)?;
 
         let (files, beacon) = (Arc::new(files), beacon.clone());
         let backend: Arc<dyn Backend> =
             options.wrapper.as_ref().map_or(files.clone(), |wrapper| wrapper.0(files.clone()));
         let threads = options.threads.unwrap_or_else(|| threads_for(device));
-        let server = Server::start(shared.clone(), &layout, backend, threads, move || beacon.report_dead_server())
+        let server = Server::start(shared, &layout, backend, threads, move || beacon.report_dead_server())
             .map_err(|error| Error::io("start the volume's queue server", error))?;
-        let queues = Self { server, files, layout, shared, tables };
-        queues.write_tables(stream).map(|()| queues)
+        Ok(Self { server, files, tables })
+    }
+}
+
+/// The device's side of a layout, whoever answers it.
+pub(super) struct Tables {
+    /// The queues' cursors, then the slots, then the credits.
+    memory: Memory,
+    layout: Layout,
+    /// Of the layout's first byte: as a kernel sees it, and as a controller does.
+    address: u64,
+    bus: u64,
+    /// Where the lists and the staging lie, which a peer's lines move.
+    buffers: Layout,
+    /// Of each controller.
+    queue_count: usize,
+}
+
+impl Tables {
+    /// `doorbells` gives a queue's tail and head doorbells, where they are not the layout's own.
+    pub(super) fn new(
+        stream: &Stream,
+        layout: &Layout,
+        address: u64,
+        doorbells: impl Fn(usize) -> Option<[u64; 2]>,
+    ) -> Result<Self> {
+        let memory = Memory::new(stream.device(), Self::credits_offset(layout) + layout.slots() / BANK * 4)?;
+        let at = |offset: usize| address + offset as u64;
+        let queue = |index| {
+            let pair = layout.queue(index);
+            let [tail_doorbell, head_doorbell] =
+                doorbells(index).unwrap_or([pair.tail_doorbell, pair.head_doorbell].map(at));
+            let (commands, completions) = (at(pair.commands), at(pair.completions));
+            layout::Queue { commands, completions, tail_doorbell, head_doorbell, ..layout::Queue::default() }
+        };
+        let queues: Vec<_> = (0..layout.queues()).map(queue).collect();
+        let most = layout.depth() - 1;
+        let banks: Vec<u32> =
+            (0..most).step_by(BANK).map(|first| u32::MAX >> (BANK - (most - first).min(BANK))).collect();
+        // SAFETY: the tables were sized for these, and no kernel knows of them yet.
+        unsafe {
+            upload(stream, memory.address(), &queues)?;
+            upload(stream, memory.address() + Self::credits_offset(layout) as u64, &banks.repeat(queues.len()))?;
+        }
+        Ok(Self { memory, layout: *layout, address, bus: 0, buffers: *layout, queue_count: layout.queues() })
+    }
+
+    /// For controllers that have `queue_count` queues each, and find `buffers` at `bus`.
+    pub(super) fn seen_at(self, bus: u64, buffers: &Layout, queue_count: usize) -> Self {
+        Self { bus, buffers: *buffers, queue_count, ..self }
     }
 
     fn slots_offset(layout: &Layout) -> usize {
@@ -92,37 +138,14 @@ impl Queues {
         Self::slots_offset(layout) + layout.slots() * SLOT_BYTES
     }
 
-    fn write_tables(&self, stream: &Stream) -> Result<()> {
-        let at = |offset: usize| self.shared.0.address() + offset as u64;
-        let queues: Vec<_> = (0..self.layout.queues())
-            .map(|index| self.layout.queue(index))
-            .map(|pair| layout::Queue {
-                commands: at(pair.commands),
-                completions: at(pair.completions),
-                tail_doorbell: at(pair.tail_doorbell),
-                head_doorbell: at(pair.head_doorbell),
-                ..layout::Queue::default()
-            })
-            .collect();
-        let most = self.layout.depth() - 1;
-        let banks: Vec<u32> =
-            (0..most).step_by(BANK).map(|first| u32::MAX >> (BANK - (most - first).min(BANK))).collect();
-        let (start, credits) = (self.tables.address(), banks.repeat(queues.len()));
-        // SAFETY: the tables were sized for these, and no kernel knows of them yet.
-        unsafe {
-            upload(stream, start, &queues)?;
-            upload(stream, start + Self::credits_offset(&self.layout) as u64, &credits)
-        }
-    }
-
     pub(super) fn describe(&self, state: &mut State) {
-        let layout = &self.layout;
-        state.queues = self.tables.address();
+        let (layout, staging) = (&self.layout, self.buffers.staging().start as u64);
+        state.queues = self.memory.address();
         state.slots = state.queues + Self::slots_offset(layout) as u64;
         state.credits = state.queues + Self::credits_offset(layout) as u64;
-        (state.queue_count, state.depth) = (layout.queues() as u32, layout.depth() as u32);
+        (state.queue_count, state.depth) = (self.queue_count as u32, layout.depth() as u32);
         state.banks = banks_for(layout.depth()) as u32;
-        (state.staging_bus, state.lists_bus) = (layout.staging().start as u64, layout.lists().start as u64);
-        state.staging = self.shared.0.address() + state.staging_bus;
+        (state.staging_bus, state.lists_bus) = (self.bus + staging, self.bus + self.buffers.lists().start as u64);
+        state.staging = self.address + staging;
     }
 }

@@ -9,6 +9,7 @@ use gpusluice_provenance::{Operation, Provenance};
 use super::VolumeOptions;
 use super::backing::{Backing, Choice};
 use super::cache::Cache;
+use super::grant::Grant;
 use super::layout::{self, Counters, HEALTH_BYTES, MAPPED, OPEN, State, WRITABLE, upload};
 use super::ledger::Mark;
 use super::members::Members;
@@ -45,18 +46,23 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn open(members: Members, options: &VolumeOptions) -> Result<Self> {
+    pub(super) fn open(mut members: Members, options: &VolumeOptions) -> Result<Self> {
         let device = Device::open(options.device)?;
         release_retired();
         [&SETTLE, &FLUSH, &REPAIR].into_iter().try_for_each(|kernel| device.preload(kernel))?;
         let stream = Stream::new(device)?;
-        let books = Memory::new(device, MEMBERS + members.list.len() * size_of::<layout::Member>())?;
+        let books = Memory::new(device, MEMBERS + members.count() * size_of::<layout::Member>())?;
         // SAFETY: the whole of an allocation, and the stream is waited for before it is dropped.
         unsafe { stream.fill(books.address(), 0, books.len()) }?;
         stream.spin()?;
+        let cache = Cache::new(&stream, members.len, options, members.grant.as_ref().is_some_and(Grant::wants_peer))?;
+        let provenance = match &mut members.grant {
+            Some(grant) => grant.place(device, options, cache.line_count()).map(|()| grant.provenance(device))?,
+            None => provenance_of(&members.list[0].extent.file, device),
+        };
         let mut session = Self {
             backing: Backing::Detached,
-            cache: Cache::new(&stream, members.len, options)?,
+            cache,
             beacon: Arc::new(Beacon::new(device)?),
             opened: Mark::zero(),
             state: Some(Memory::new(device, size_of::<State>())?),
@@ -64,7 +70,7 @@ impl Session {
             options: options.clone(),
             stream,
             choice: Choice::default(),
-            provenance: provenance_of(&members.list[0].extent.file, device),
+            provenance,
             served_before: Counts::default(),
             writes_stamped: 0,
             first_error: None,
@@ -101,7 +107,7 @@ impl Session {
         self.backing = Backing::choose(&self.stream, &self.members, &self.options, &self.beacon, &mut self.choice)?;
         self.writes_stamped = 0;
         let (options, books) = (&self.options, self.books.address());
-        let mut members: Vec<_> = (1..=self.members.list.len() as u32)
+        let mut members: Vec<_> = (1..=self.members.count() as u32)
             .map(|namespace_id| layout::Member { namespace_id, ..Default::default() })
             .collect();
         let mut state = State {
@@ -121,7 +127,8 @@ impl Session {
         };
         self.cache.describe(&mut state);
         match &self.backing {
-            Backing::Queued(queues) => queues.describe(&mut state),
+            Backing::Queued(queues) => queues.tables.describe(&mut state),
+            Backing::Granted(attached) => attached.describe(&mut state, &mut members),
             Backing::Mapped(mapped) => {
                 members.iter_mut().enumerate().for_each(|(place, member)| member.mapping = mapped.address(place));
                 state.flags |= MAPPED;
@@ -216,11 +223,16 @@ impl Session {
         if self.beacon.has_fault() || matches!(self.backing, Backing::Detached) {
             self.recover()?;
         }
-        if self.backing.queues().is_some() && self.cache.line_count() > 0 {
+        if matches!(self.backing, Backing::Queued(_) | Backing::Granted(_)) && self.cache.line_count() > 0 {
             self.run(&SETTLE, self.cache.line_count())?;
         }
         if self.is_writable() {
-            self.run(&FLUSH, self.members.list.len() as u64)?;
+            self.run(&FLUSH, self.members.count() as u64)?;
+            // No server counts them, and the device counts them only among all its commands.
+            if self.choice.unserved.is_some() {
+                self.served_before.flushes +=
+                    self.members.len.div_ceil(self.options.stripe).min(self.members.count() as u64);
+            }
         }
         self.fault()?;
         let writes = self.backing.writes_begun();
@@ -265,7 +277,7 @@ impl Session {
             Arc::make_mut(&mut provenance).ruled_out.push(ruled_out.clone());
         }
         let mut receipt = Receipt::new(Operation::Volume, self.options.route, provenance);
-        later.account(earlier, self.options.line, &mut receipt);
+        later.account(earlier, self.options.line, self.choice.unserved, &mut receipt);
         let fallbacks = self.choice.fallbacks.iter().cloned().chain(self.backing.fallbacks(self.options.route));
         fallbacks.for_each(|fallback| receipt.add_fallback(fallback));
         receipt

@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind, Result};
 
 const BY_REQUEST: u32 = 1;
 const BY_DEATH: u32 = 2;
+const BY_BROKER: u32 = 3;
 
 #[derive(Debug)]
 pub(super) struct Beacon(Deferred<Pinned>);
@@ -39,6 +40,10 @@ impl Beacon {
         self.signals().abort.store(BY_DEATH, Release);
     }
 
+    pub(super) fn report_lost_broker(&self) {
+        self.signals().abort.store(BY_BROKER, Release);
+    }
+
     /// Whether the queues must be reset before they are used again.
     pub(super) fn has_halted(&self) -> bool {
         let signals = self.signals();
@@ -61,6 +66,7 @@ impl Beacon {
         let (status, abort) = (signals.fault.load(Acquire), signals.abort.load(Acquire));
         let stopped = || match abort {
             BY_DEATH => io::Error::other("its queue server has died"),
+            BY_BROKER => io::Error::new(io::ErrorKind::ConnectionAborted, "the broker has gone"),
             BY_REQUEST => io::Error::from_raw_os_error(libc::ECANCELED),
             _ => io::Error::other("the controller completed a command that it was never given"),
         };
@@ -76,7 +82,7 @@ impl Beacon {
         let (address, detail) = (signals.fault_address.load(Relaxed), signals.fault_detail.load(Relaxed));
         let range = address..address.saturating_add(signals.fault_len.load(Relaxed));
         let (place, offset) = members.locate(address);
-        let path = &members.list[place].path;
+        let (path, there) = (members.path_of(place), members.whereabouts(place, offset));
         let error = match status {
             status::OUT_OF_RANGE => {
                 return Some(Error::from(ErrorKind::PastEnd { range, len: members.len }).on(members.path()));
@@ -96,9 +102,9 @@ impl Beacon {
                 let action = match opcode {
                     Some(Opcode::Flush) => "make the volume's writes durable".into(),
                     Some(Opcode::Write) => {
-                        format!("write back bytes {range:?} of the volume, at offset {offset} of the file")
+                        format!("write back bytes {range:?} of the volume, {there}")
                     }
-                    _ => format!("read bytes {range:?} of the volume, at offset {offset} of the file"),
+                    _ => format!("read bytes {range:?} of the volume, {there}"),
                 };
                 ErrorKind::Io { action, source: cause }.into()
             }

@@ -1,0 +1,157 @@
+//! Queues on a grant: the broker's memory or a peer's, made reachable for the device.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpusluice_device::{Access, Deferred, Device, Registration, Stream};
+use gpusluice_nvme::broker::{Link, Report};
+use gpusluice_nvme::{Mapping, Region};
+use gpusluice_provenance::{Control, Fallback};
+use parking_lot::Mutex;
+
+use super::doorbells::Bells;
+use super::peer::Peer;
+use super::{Grant, refused, route_of, shape_of};
+use crate::volume::VolumeOptions;
+use crate::volume::layout::{Member, REGISTERS, State};
+use crate::volume::ledger::Unserved;
+use crate::volume::members::changed;
+use crate::volume::queues::Tables;
+use crate::volume::signals::Beacon;
+use crate::{Result, Route, RouteRequest};
+
+/// How long closing waits for a broker that is slow or stopped. It keeps other writers away until it has finished.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+/// A mapping, and the device's view of it.
+#[derive(Debug)]
+pub(super) struct Registered<T> {
+    // Declared first, so that it ends before the mapping does.
+    pub(super) registration: Registration,
+    pub(super) mapping: T,
+}
+
+enum Home {
+    Host(Deferred<Registered<Mapping>>),
+    Peer(Arc<Peer>),
+}
+
+pub(in crate::volume) struct Attached {
+    /// The one that the broker serves it by.
+    pub(in crate::volume) route: RouteRequest,
+    link: Link,
+    /// None in relay mode, where the broker watches the doorbells in the shared memory.
+    bells: Option<Bells>,
+    home: Home,
+    tables: Tables,
+    members: Vec<Member>,
+    /// Kept for receipts after the broker has gone.
+    last_report: Mutex<Report>,
+}
+
+impl Attached {
+    pub(in crate::volume) fn new(
+        stream: &Stream,
+        grant: &Grant,
+        options: &VolumeOptions,
+        beacon: &Arc<Beacon>,
+    ) -> Result<Self> {
+        let (device, beacon, peer) = (stream.device(), beacon.clone(), grant.peer.as_ref());
+        let layout = peer.map_or_else(|| grant.layout(device, options), |peer| Ok(peer.queues))?;
+        let on_loss = move || beacon.report_lost_broker();
+        let attachment =
+            grant.client.attach(&layout, options.mode.is_writable(), peer.map(|peer| peer.offer()), on_loss);
+        let attachment = attachment.map_err(refused)?;
+        let (now, bus) = (&attachment.description, attachment.bus);
+        if shape_of(now) != shape_of(&grant.description) || now.bytes() < grant.description.bytes() {
+            return Err(changed(&grant.path));
+        }
+        let home = match (attachment.memory, peer) {
+            (Some(mapping), _) => {
+                // SAFETY: all of a mapping that no command names yet.
+                layout.write_lists(unsafe { std::slice::from_raw_parts_mut(mapping.as_ptr(), mapping.bytes()) }, bus);
+                // SAFETY: the mapping is kept beside its registration.
+                let registration =
+                    unsafe { Registration::new(device, mapping.as_ptr(), mapping.bytes(), Access::ReadWrite) }?;
+                Home::Host(Deferred::new(Registered { registration, mapping }))
+            }
+            (None, Some(peer)) => Home::Peer(peer.prepare(bus)),
+            (None, None) => return Err(refused(std::io::Error::other("the broker gave no memory"))),
+        };
+        let each = layout.queues() / now.controllers();
+        let is_exclusive = !attachment.doorbells.is_empty();
+        let bells =
+            is_exclusive.then(|| Bells::new(device, attachment.doorbells, each, grant.host_rings)).transpose()?;
+        let (address, whole) = match &home {
+            Home::Host(memory) => (memory.registration.address(), layout),
+            Home::Peer(peer) => (peer.address(), peer.whole),
+        };
+        let doorbells = |index| bells.as_ref().map(|bells| bells.of_queue(index));
+        let tables = Tables::new(stream, &layout, address, doorbells)?.seen_at(bus, &whole, each);
+        let member = |(place, member): (usize, &gpusluice_nvme::broker::Member)| Member {
+            namespace_id: member.namespace,
+            first_queue: if is_exclusive { (place * each) as u32 } else { 0 },
+            ..Member::default()
+        };
+        let members = now.members.iter().enumerate().map(member).collect();
+        let route = route_of(now);
+        Ok(Self { route, link: attachment.link, bells, home, tables, members, last_report: Mutex::default() })
+    }
+
+    pub(in crate::volume) fn describe(&self, state: &mut State, members: &mut [Member]) {
+        self.tables.describe(state);
+        members.copy_from_slice(&self.members);
+        if let Home::Peer(peer) = &self.home {
+            state.first_line = peer.queues.slots() as u32;
+            state.lines = state.staging + (u64::from(state.first_line) << state.line_shift);
+        }
+        if matches!(self.bells, Some(Bells::Mapped { .. })) {
+            state.flags |= REGISTERS;
+        }
+    }
+
+    /// How bytes move where no server counts them.
+    pub(in crate::volume) fn unserved(&self) -> Option<Unserved> {
+        let control =
+            if matches!(self.bells.as_ref()?, Bells::Mapped { .. }) { Control::Gpu } else { Control::GpuViaHost };
+        Some(Unserved {
+            route: if matches!(self.home, Home::Peer(_)) { Route::NvmePeer } else { Route::Nvme },
+            control,
+        })
+    }
+
+    pub(in crate::volume) fn fallback(&self) -> Option<Fallback> {
+        let (route, why) = (self.unserved()?.route, self.bells.as_ref()?.refusal()?);
+        Some(why.into_fallback(route, route))
+    }
+
+    /// What the host has done for these queues. In relay mode it asks the broker.
+    pub(in crate::volume) fn report(&self) -> Report {
+        let mut last = self.last_report.lock();
+        match &self.bells {
+            Some(bells) => last.counts.cpu_nanoseconds = bells.cpu_nanoseconds(),
+            None => _ = self.link.report().map(|report| *last = report),
+        }
+        last.clone()
+    }
+
+    pub(in crate::volume) fn last_report(&self) -> Report {
+        self.last_report.lock().clone()
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        let has_stopped = self.link.leave(FAREWELL);
+        // The drive could still write to it, and no page of a device is pinned against being used again.
+        if let (false, Home::Peer(peer)) = (has_stopped, &self.home) {
+            std::mem::forget(peer.clone());
+        }
+    }
+}
+
+/// Device registers or another device's memory, for `device` to reach.
+pub(super) fn register_io(device: Device, mapping: &Mapping) -> gpusluice_device::Result<Registration> {
+    // SAFETY: each caller keeps the mapping beside its registration.
+    unsafe { Registration::of_io_memory(device, mapping.as_ptr(), mapping.bytes()) }
+}
