@@ -2,6 +2,7 @@
 
 mod ceilings;
 mod disk;
+mod grant;
 mod kernels;
 mod reads;
 mod report;
@@ -41,7 +42,7 @@ pub enum Pattern {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The file to read, which is never changed. Without one, a scratch file is made.
+    /// The file or the grant to read, which is never changed. Without one, a scratch file is made.
     pub file: Option<PathBuf>,
     /// Where scratch files go. Without one: beside `file`, or the first usual place that is on a disk.
     pub folder: Option<PathBuf>,
@@ -128,6 +129,9 @@ impl Bench<'_> {
         // Made first, so that a folder that takes no files is an error before the work.
         let scratch = self.settings.write.then(|| self.subject.scratch_beside()).transpose()?;
         report.ceilings.link = Some(self.link_ceiling()?);
+        if self.subject.is_grant() {
+            return self.grant_reads(report);
+        }
         let wanted = |state| self.settings.state.is_none_or(|only| only == state);
         if wanted(State::Warm) {
             self.reads(State::Warm, report)?;

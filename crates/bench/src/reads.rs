@@ -4,6 +4,7 @@ use gpusluice::RouteRequest::{Auto, Buffered, Mapped, Odirect};
 use gpusluice::{Error, ErrorKind, File, Result, RouteRequest, Stream};
 
 use crate::disk::Direction;
+use crate::requests::Requests;
 use crate::sampling::{Sample, repeat};
 use crate::{Bench, Measurement, Pattern, Report, Skipped, State};
 
@@ -79,14 +80,18 @@ impl Bench<'_> {
         self.subject.enter(state).map_err(|why| Error::io(format!("make the file {state}"), std::io::Error::other(why)))
     }
 
-    fn read_once(&self, state: State, route: RouteRequest, open: Option<&File>, report: &Report) -> Result<Sample> {
-        let requests =
-            self.requests(state == State::Cold || route == Odirect, report.ceilings.disk_random_read.as_ref());
-        // Otherwise a read that moved nothing would pass the check on the bytes of the run before.
+    /// Otherwise a read that moved nothing would pass the check on the bytes of the run before.
+    pub(crate) fn poison(&self, requests: &Requests) -> Result<()> {
         let stream = Stream::default_of(self.memory.device());
         // SAFETY: inside the allocation, which outlives the wait.
         unsafe { stream.fill(self.memory.address(), 0xa5, requests.bytes()) }?;
-        stream.synchronize()?;
+        Ok(stream.synchronize()?)
+    }
+
+    fn read_once(&self, state: State, route: RouteRequest, open: Option<&File>, report: &Report) -> Result<Sample> {
+        let requests =
+            self.requests(state == State::Cold || route == Odirect, report.ceilings.disk_random_read.as_ref());
+        self.poison(&requests)?;
         let (resident, path) = (self.enter(state)?, self.subject.path());
         let read = |file: &File| requests.issue(Direction::Read, file, &self.memory);
         let sample = Sample::of(requests.count(), || match open {

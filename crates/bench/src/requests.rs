@@ -61,18 +61,23 @@ impl Requests {
     }
 
     pub(crate) fn issue(&self, direction: Direction, file: &File, memory: &Memory) -> Result<Receipt> {
-        let Some(call_bytes) = self.call_bytes.map(|bytes| bytes as usize) else {
-            return match direction {
-                Direction::Read => file.read_ranges(memory, &self.ranges),
-                Direction::Write => file.write_ranges(memory, &self.ranges),
-            };
-        };
+        match (direction, self.call_bytes) {
+            (Direction::Read, None) => file.read_ranges(memory, &self.ranges),
+            (Direction::Write, None) => file.write_ranges(memory, &self.ranges),
+            (Direction::Read, _) => self.in_calls(memory, |part, start| file.read_into(part, start)),
+            (Direction::Write, _) => self.in_calls(memory, |part, start| file.write(part, start)),
+        }
+    }
+
+    /// For bulk work, gives `transfer` each call's part of `memory` and its offset.
+    pub(crate) fn in_calls(
+        &self,
+        memory: &Memory,
+        transfer: impl Fn(Buffer, u64) -> Result<Receipt>,
+    ) -> Result<Receipt> {
+        let call_bytes = self.call_bytes.map_or(memory.len(), |bytes| bytes as usize);
         let call = |start: usize| {
-            let buffer = Buffer::from(memory).slice(start..memory.len().min(start + call_bytes))?;
-            match direction {
-                Direction::Read => file.read_into(buffer, start as u64),
-                Direction::Write => file.write(buffer, start as u64),
-            }
+            transfer(Buffer::from(memory).slice(start..memory.len().min(start + call_bytes))?, start as u64)
         };
         let mut receipt = call(0)?;
         for start in (call_bytes..memory.len()).step_by(call_bytes) {

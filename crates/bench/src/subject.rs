@@ -5,19 +5,22 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use gpusluice::broker::is_grant;
 use gpusluice::{Device, Error, ErrorKind, Result, default_pinned_budget, format_size};
 use gpusluice_pagecache::{Residency, evict, is_in_memory};
 
 use crate::scratch::{self, Scratch};
-use crate::{Settings, State, Target};
+use crate::{Settings, State, Target, grant};
 
 const CHUNK: usize = 32 << 20;
+const USUAL_OF_A_GRANT: u64 = 4 << 30;
 /// A scratch file of no given size stops growing after this long, which keeps a run on a slow disk short.
 const FILL_TIME: Duration = Duration::from_millis(1500);
 /// Cold is less than this share of the file in the page cache, and warm is less than this share outside it.
 const STRAY_SHARE: f64 = 0.01;
 
 pub(crate) struct Subject {
+    /// For a grant, a copy in memory.
     pub(crate) file: File,
     /// The part that is used, as plain reads give it.
     pub(crate) bytes: Vec<u8>,
@@ -39,6 +42,7 @@ impl Subject {
             return Err(Error::invalid(format!("{size} is too much for this machine's memory; use {fits} at most")));
         }
         match &settings.file {
+            Some(path) if is_grant(path) => Self::grant(path, settings, device, fits).map_err(|error| error.on(path)),
             Some(path) => Self::existing(path, settings, fits).map_err(|error| error.on(path)),
             None => Self::scratch(settings, fits.min(if device == Device::Cpu { 256 << 20 } else { 1 << 30 })),
         }
@@ -47,11 +51,7 @@ impl Subject {
     fn existing(path: &Path, settings: &Settings, fits: u64) -> Result<Self> {
         // The library's own opening, so that a folder or a pipe is refused as everywhere else.
         let len = gpusluice::File::open(path)?.len()?;
-        let size = match settings.size {
-            Some(size) if size > len => return Err(ErrorKind::PastEnd { range: 0..size, len }.into()),
-            _ if len == 0 => return Err(ErrorKind::Format("it is empty, so there is nothing to measure".into()).into()),
-            size => size.unwrap_or(len.min(fits)),
-        };
+        let size = part_of(len, settings.size, fits)?;
         let file = File::open(path).map_err(|error| Error::io("open it", error))?;
         let mut bytes = vec![0; size as usize];
         file.read_exact_at(&mut bytes, 0).map_err(|error| Error::io(format!("read bytes 0..{size}"), error))?;
@@ -65,6 +65,24 @@ impl Subject {
         let beside = path.canonicalize().ok().and_then(|path| Some(path.parent()?.to_owned()));
         let folder = settings.folder.clone().or(beside).unwrap_or_else(|| ".".into());
         Ok(Self { file, bytes, notes, path: Some(path.into()), folder })
+    }
+
+    fn grant(path: &Path, settings: &Settings, device: Device, fits: u64) -> Result<Self> {
+        grant::admit(settings)?;
+        let volume = grant::options(settings, device).open_for_streaming(path)?;
+        let mut bytes = vec![0; part_of(volume.len(), settings.size, fits.min(USUAL_OF_A_GRANT))? as usize];
+        volume.read_into(&mut bytes, 0)?;
+        volume.close()?;
+        let copy = || {
+            let file = File::from(rustix::fs::memfd_create("grant", rustix::fs::MemfdFlags::CLOEXEC)?);
+            file.write_all_at(&bytes, 0).map(|()| file)
+        };
+        let file = copy().map_err(|error| Error::io("keep a copy to compare with", error))?;
+        Ok(Self { file, bytes, notes: Vec::new(), path: Some(path.into()), folder: PathBuf::new() })
+    }
+
+    pub(crate) fn is_grant(&self) -> bool {
+        self.path.as_ref().is_some_and(is_grant)
     }
 
     fn scratch(settings: &Settings, usual: u64) -> Result<Self> {
@@ -98,7 +116,7 @@ impl Subject {
             path: self.name().to_string_lossy().into_owned(),
             scratch: self.path.is_none(),
             bytes: self.bytes.len() as u64,
-            in_memory: is_in_memory(&self.file),
+            in_memory: !self.is_grant() && is_in_memory(&self.file),
         }
     }
 
@@ -156,5 +174,14 @@ impl Subject {
         let mut buffer = vec![0; CHUNK];
         let mut starts = (0..self.bytes.len()).step_by(CHUNK);
         starts.try_for_each(|at| self.file.read_exact_at(&mut buffer[..CHUNK.min(self.bytes.len() - at)], at as u64))
+    }
+}
+
+/// How many of `len` bytes are used.
+fn part_of(len: u64, asked: Option<u64>, usual: u64) -> Result<u64> {
+    match asked {
+        Some(size) if size > len => Err(ErrorKind::PastEnd { range: 0..size, len }.into()),
+        _ if len == 0 => Err(ErrorKind::Format("it is empty, so there is nothing to measure".into()).into()),
+        size => Ok(size.unwrap_or(len.min(usual))),
     }
 }

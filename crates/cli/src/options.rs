@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use gpusluice::{
-    Device, DeviceChoice, Dtype, FileOptions, LayoutHint, Policy, Relay, RouteRequest, TableOptions, parse_size,
+    Device, DeviceChoice, Dtype, FileOptions, LayoutHint, Policy, Relay, RouteRequest, TableOptions, VolumeOptions,
+    parse_size,
 };
 
 use crate::stored::PolicyFile;
@@ -38,6 +39,11 @@ impl Transfer {
     pub(crate) fn file_options(&self) -> FileOptions {
         let options = self.pinned.into_iter().fold(FileOptions::new().route(self.route), FileOptions::pinned);
         self.policy_for_calls().into_iter().fold(options, FileOptions::policy)
+    }
+
+    pub(crate) fn volume_options(&self) -> VolumeOptions {
+        let options = VolumeOptions::new().device(self.device).route(self.route);
+        self.policy_for_calls().into_iter().fold(options, VolumeOptions::policy)
     }
 
     pub(crate) fn table_options(&self) -> TableOptions {

@@ -131,8 +131,7 @@ fn is_standard_output(path: &Path) -> bool {
 fn clean_up_on_signals() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        // One that is ignored, as under nohup, stays so.
-        let fatal = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().filter(|&signal| !is_ignored(signal));
+        let fatal = fatal_signals();
         let Ok(mut signals) = Signals::new::<_, libc::c_int>([]) else { return };
         let handle = signals.handle();
         let end = |signal| Save::abandon_all(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
@@ -141,6 +140,11 @@ fn clean_up_on_signals() {
             fatal.for_each(|signal| drop(handle.add_signal(signal)));
         }
     });
+}
+
+/// The signals that ask the process to end. One that is ignored, as under nohup, stays so.
+pub(crate) fn fatal_signals() -> impl Iterator<Item = libc::c_int> {
+    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().filter(|&signal| !is_ignored(signal))
 }
 
 fn is_ignored(signal: libc::c_int) -> bool {

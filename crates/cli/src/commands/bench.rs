@@ -23,7 +23,7 @@ enum Pattern {
 /// Measure each route beside this machine's ceilings
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// The file to read, which is never changed [default: a scratch file of random data]
+    /// The file to read, or a grant as nvme://GRANT, which is never changed [default: a scratch file of random data]
     file: Option<PathBuf>,
     /// The shape of the work
     #[arg(long, default_value = "bulk", ignore_case = true)]

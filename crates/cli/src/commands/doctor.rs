@@ -11,7 +11,7 @@ use crate::exit::{Failure, Outcome, Status};
 /// Say which routes this machine allows for a path, what blocks the others, and how to mend it
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// A file, or the folder that holds the files [default: the current folder]
+    /// A file, or the folder that holds the files, or nvme:// or nvme://GRANT for the broker's modes [default: the current folder]
     path: Option<PathBuf>,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]

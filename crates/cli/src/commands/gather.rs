@@ -13,7 +13,7 @@ use crate::progress;
 /// Gather rows of a table by id on the device, and save them as a .npy file
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// A .npy file, or raw rows
+    /// A .npy file or raw rows, or a grant that holds them as nvme://GRANT
     table: PathBuf,
     /// The rows' numbers, from 0: a .npy file, or text with an id a line; - is standard input
     #[arg(long, value_name = "FILE")]

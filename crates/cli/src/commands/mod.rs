@@ -1,11 +1,13 @@
 //! One file a command: its arguments, and a `run` that hands them to the library.
 
 mod bench;
+mod broker;
 mod doctor;
 mod explain;
 mod gather;
 mod judge;
 mod pack;
+mod put;
 mod read;
 mod report;
 
@@ -22,6 +24,8 @@ pub(crate) enum Command {
     Explain(explain::Args),
     Judge(judge::Args),
     Report(report::Args),
+    Broker(broker::Args),
+    Put(put::Args),
 }
 
 impl Command {
@@ -35,6 +39,8 @@ impl Command {
             Self::Explain(args) => args.run(console),
             Self::Judge(args) => args.run(console),
             Self::Report(args) => args.run(console),
+            Self::Broker(args) => args.run(console),
+            Self::Put(args) => args.run(console),
         }
     }
 }

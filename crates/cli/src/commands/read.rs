@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use gpusluice::broker::is_grant;
 use gpusluice::{Device, parse_size};
 
 use crate::console::Console;
@@ -13,7 +14,7 @@ use crate::progress;
 /// Read a file into device memory, and show the route that it took
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// The file to read
+    /// The file to read, or a broker's grant as nvme://GRANT
     file: PathBuf,
     /// Where to start, such as 4096, 4k or 1.5GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "0", allow_negative_numbers = true)]
@@ -32,6 +33,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
+        if is_grant(&self.file) {
+            return self.read_grant(console);
+        }
         let file = self.transfer.file_options().open(&self.file)?;
         let mut outputs = Outputs::of_transfer(console, &[&self.file], &self.transfer)?;
         let out = self.out.as_deref().map(|path| outputs.add(path)).transpose()?;
@@ -40,6 +44,19 @@ impl Args {
         let read = || relay.read(&file, self.offset..self.offset.saturating_add(size), out.as_ref());
         let run = progress::bytes("reading", size, || file.progress(), read);
         file.close()?;
+        outputs.conclude(out, run)
+    }
+
+    fn read_grant(self, console: &Console) -> Outcome {
+        let mut outputs = Outputs::of_transfer(console, &[], &self.transfer)?;
+        let out = self.out.as_deref().map(|path| outputs.add(path)).transpose()?;
+        let run = self.transfer.volume_options().open_for_streaming(&self.file).and_then(|volume| {
+            let size = self.size.unwrap_or(volume.len().saturating_sub(self.offset));
+            let relay = self.window.relay(volume.device());
+            let read = || relay.read_volume(&volume, self.offset..self.offset.saturating_add(size), out.as_ref());
+            let receipt = progress::bytes("reading", size, || relay.progress(), read)?;
+            volume.close().map(|()| receipt)
+        });
         outputs.conclude(out, run)
     }
 }

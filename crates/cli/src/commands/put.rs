@@ -1,0 +1,49 @@
+//! `gpusluice put`.
+
+use std::path::PathBuf;
+
+use gpusluice::broker::is_grant;
+use gpusluice::{FileOptions, Mode, parse_size};
+
+use crate::console::Console;
+use crate::exit::{Failure, Outcome};
+use crate::options::{Transfer, Window};
+use crate::outputs::Outputs;
+use crate::progress;
+
+/// Write a file's contents onto a broker's grant, over whatever is there, and flush them
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The file to copy
+    file: PathBuf,
+    /// Where it goes, as in nvme://GRANT
+    grant: PathBuf,
+    /// Where on the grant it starts
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "0", allow_negative_numbers = true)]
+    offset: u64,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+impl Args {
+    pub(crate) fn run(self, console: &Console) -> Outcome {
+        if is_grant(&self.file) || !is_grant(&self.grant) {
+            return Err(Failure::wrong_call(
+                "give a file and then a grant, as in `gpusluice put data.npy nvme://data`",
+            ));
+        }
+        // The route, the policy and the receipt are those of the way onto the grant.
+        let file = self.transfer.pinned.into_iter().fold(FileOptions::new(), FileOptions::pinned).open(&self.file)?;
+        let outputs = Outputs::of_transfer(console, &[&self.file], &self.transfer)?;
+        let options = self.transfer.volume_options().mode(Mode::Update);
+        let run = options.open_for_streaming(&self.grant).and_then(|volume| {
+            let relay = self.window.relay(volume.device());
+            let put = || relay.put(&file, &volume, self.offset);
+            let receipt = progress::bytes("writing", file.len()?, || relay.progress(), put)?;
+            volume.close().map(|()| receipt)
+        });
+        outputs.conclude(None, run)
+    }
+}
