@@ -21,15 +21,15 @@ BATCH, HOST = "cuFile's batch", "a launch and a read a hop"
 WALK = Path(__file__).parent.parent / "crates/gpusluice/tests/volume/walk.cu"
 
 
-def probe(volume: gs.Volume, pattern: str, reads: int, seed: int) -> Sample:
+def probe(volume: gs.Volume, pattern: str, reads: int, seed: int, file: str | None = None) -> Sample:
     """One verified run. Its time is that of `reads` misses, so that a chance hit does not flatter it."""
-    receipt = volume._volume.probe(pattern, reads, ROW_BYTES, seed)
+    receipt = volume._volume.probe(pattern, reads, ROW_BYTES, seed, file)
     figures = receipt.to_dict()
     misses = figures["cache"]["misses"] if figures["cache"] else reads
     return Sample(figures["seconds"] * reads / misses, figures["cpu_seconds"], receipt)
 
 
-def queued(rig: Rig, path: Path, route: str = "buffered") -> gs.Volume:
+def queued(rig: Rig, path: Path | str, route: str = "buffered") -> gs.Volume:
     return gs.Volume(path, device=rig.device, route=route, cache=max(rig.scaled(256 << 20), 64 << 10))
 
 
