@@ -17,7 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 # Where each crate's shared library lies in the package.
-LIBRARIES = {"python": "_native.abi3.so", "capi": "lib/libgpusluice.so"}
+LIBRARIES = {"python": "_native.abi3.so", "capi": "lib/libgpusluice.so", "dropin": "lib/dropin/libcufile.so.0"}
 
 
 def run(*command: str | Path) -> str:

@@ -49,6 +49,11 @@ impl<'a> Outputs<'a> {
         self.taken.retain(|&taken| taken != input || is_standard_output(output));
     }
 
+    /// Standard output is another program's, so the result goes to standard error.
+    pub(crate) fn leave_stdout(&mut self) {
+        self.stdout_is_taken = true;
+    }
+
     /// Begins another output; `-` is standard output.
     pub(crate) fn add(&mut self, path: &'a Path) -> Outcome<Save> {
         if is_standard_output(path) && (std::mem::replace(&mut self.stdout_is_taken, true) || self.console.is_json()) {

@@ -28,6 +28,8 @@ pub use account::{facts_of, gpu_facts};
 pub use array::{Dtype, IdList, Layout, LayoutHint};
 pub use budget::{default_pinned_budget, pinned_bytes};
 pub use buffer::{Buffer, Place};
+#[doc(hidden)]
+pub use bulk::LateCall;
 pub use bulk::{ByteRange, File, FileOptions, Job, Scatter, finish_jobs};
 pub use diagnose::diagnose;
 pub use error::{Error, ErrorKind, Result};

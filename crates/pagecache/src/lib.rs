@@ -10,7 +10,7 @@ mod stamp;
 pub use descriptor::{read_at_least, read_exact_at, reopen, write_all_at};
 pub use direct::{Direct, ring};
 pub use mapping::{Mapping, prefetch};
-pub use residency::{Residency, Share, evict, is_in_memory};
+pub use residency::{Residency, Share, drive_waits, evict, is_in_memory};
 pub use stamp::{Inode, Stamp};
 
 /// The size of a page of the page cache, in bytes.

@@ -152,13 +152,17 @@ fn fresh_places(pages: Range<u64>) -> impl Iterator<Item = u64> {
     parts(pages).map(move |part| part.start + random.hash_one((time, part.start)) % (part.end - part.start))
 }
 
+/// How often this thread has touched a mapped page and had to wait for the drive.
+pub fn drive_waits() -> Option<u64> {
+    // SAFETY: `rusage` is plain data, and the pointer is to a local.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::getrusage(libc::RUSAGE_THREAD, &mut usage) == 0).then_some(usage.ru_majflt as u64)
+    }
+}
+
 /// Like [`mincore`], by whether touching a page has to wait for the drive. It gives up at the second such wait.
 fn faults(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
-    // SAFETY: `rusage` is plain data, and the pointer is to a local.
-    let waits = || unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::getrusage(libc::RUSAGE_THREAD, &mut usage) == 0).then_some(usage.ru_majflt)
-    };
     let page = page_bytes();
     let mapping = Mapping::new(file, pages.start * page..pages.end * page).ok()?;
     // SAFETY: the whole mapping; the advice only keeps a fault to one page.
@@ -169,10 +173,10 @@ fn faults(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
     while seen < places.len() && seen - resident < 2 {
         // From both halves in turn, so that giving up early favours neither.
         let place = places[seen / 2 + seen % 2 * places.len().div_ceil(2)];
-        let before = waits()?;
+        let before = drive_waits()?;
         // SAFETY: inside the mapping, which is armed.
         unsafe { mapping.as_ptr().add((place * page) as usize).read_volatile() };
-        (resident, seen) = (resident + usize::from(waits()? == before), seen + 1);
+        (resident, seen) = (resident + usize::from(drive_waits()? == before), seen + 1);
     }
     mapping.is_intact().then_some((resident as u64, seen as u64))
 }

@@ -22,6 +22,8 @@ pub const NOT_RESIDENT: &str = "not-resident";
 pub const FILE_CHANGED: &str = "file-changed";
 /// The program under `gpusluice run` made no cuFile call.
 pub const CUFILE_NEVER_CALLED: &str = "cufile-never-called";
+/// The program under `gpusluice run` read more by other means than it moved through cuFile.
+pub const READ_OUTSIDE_CUFILE: &str = "read-outside-cufile";
 
 /// libcufile staged the bytes through the CPU, and the doctor cannot say why.
 pub const CUFILE_STAGED: &str = "cufile-staged";

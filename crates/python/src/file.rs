@@ -176,6 +176,10 @@ impl File {
         py.detach(|| self.file.sync()).or_raise()
     }
 
+    fn _avoid_cufile(&self) {
+        self.file.avoid_cufile();
+    }
+
     /// Unpins the file's pages and keeps it open. It waits for running kernels.
     fn release(&self, py: Python<'_>) {
         py.detach(|| self.file.release());

@@ -40,6 +40,12 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Unpins the pages of files that were dropped unclosed. It waits for running kernels.
+    #[pyo3::pyfunction]
+    fn release_retired(py: pyo3::Python<'_>) {
+        py.detach(gpusluice::device::release_retired);
+    }
+
     /// The bytes of host memory that gpusluice holds pinned in this process.
     #[pyo3::pyfunction]
     fn pinned_bytes() -> u64 {

@@ -10,6 +10,7 @@ mod pack;
 mod put;
 mod read;
 mod report;
+mod run;
 
 use crate::console::Console;
 use crate::exit::Outcome;
@@ -22,6 +23,7 @@ pub(crate) enum Command {
     Pack(pack::Args),
     Doctor(doctor::Args),
     Explain(explain::Args),
+    Run(run::Args),
     Judge(judge::Args),
     Report(report::Args),
     Broker(broker::Args),
@@ -37,6 +39,7 @@ impl Command {
             Self::Pack(args) => args.run(console),
             Self::Doctor(args) => args.run(console),
             Self::Explain(args) => args.run(console),
+            Self::Run(args) => args.run(console),
             Self::Judge(args) => args.run(console),
             Self::Report(args) => args.run(console),
             Self::Broker(args) => args.run(console),

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use parking_lot::{Condvar, Mutex};
 use super::board::{Board, Presence};
 use super::cufile_job::HandedOver;
 use super::lane::panicked;
+use super::late::Late;
 use super::open::Open;
 use super::request::Request;
 use super::transfer::{Held, Transfer};
@@ -86,6 +88,7 @@ pub(super) struct Queued {
     pub(super) held: Option<Held>,
     /// Present where libcufile does the moving, before the kernel arrives.
     pub(super) handed_over: Option<HandedOver>,
+    pub(super) late: Option<Late>,
     pub(super) gate: Gate,
 }
 
@@ -95,12 +98,13 @@ impl Queued {
     }
 
     fn run(self) {
-        let Self { path, open, request, buffer, held, handed_over, gate } = self;
+        let Self { path, open, request, buffer, held, handed_over, mut late, gate } = self;
         let transfer = Transfer { open: &open, request: &request, gate: Some(&gate), held: held.as_ref() };
-        let work = || match handed_over {
+        let work = || match (handed_over, &mut late) {
             // SAFETY: this runs only once the gate has been found open.
-            Some(calls) => unsafe { calls.finish(&open, &request) },
-            None => transfer.run(),
+            (Some(calls), _) => unsafe { calls.finish(&open, &request) },
+            (None, Some(late)) => Transfer { request: &late.request(&open, request.direction)?, ..transfer }.run(),
+            (None, None) => transfer.run(),
         };
         let result =
             gate.keep_open().and_then(|()| catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(panicked())));
@@ -109,9 +113,15 @@ impl Queued {
             Place::Host => gate.keep_open().map(|()| receipt),
             Place::Device(_) => Ok(receipt),
         });
-        drop((open, buffer, held));
+        let result = result.map_err(|error| error.on(&path));
+        // After a failed launch the caller has had its error, and its arguments may be gone.
+        if let Some(late) = late.as_mut().filter(|_| !gate.outcome.was_reported.load(Relaxed)) {
+            let _ = catch_unwind(AssertUnwindSafe(|| late.call.end(&result)));
+            gate.outcome.was_reported.store(true, Relaxed);
+        }
+        drop((open, buffer, held, late));
         // Published before the stream goes on, so that whoever has waited for the stream finds the job done.
-        *gate.outcome.result.lock() = Some(result.map_err(|error| error.on(&path)));
+        *gate.outcome.result.lock() = Some(result);
         gate.outcome.ended.notify_all();
         drop(gate);
         let dispatcher = DISPATCHER.get();

@@ -29,7 +29,7 @@ use crate::{Buffer, Error, ErrorKind, FileOptions, Mode, Receipt, Result, RouteR
 /// ```
 #[derive(Debug)]
 pub struct File {
-    path: Arc<Path>,
+    pub(super) path: Arc<Path>,
     mode: Mode,
     open: RwLock<Option<Arc<Open>>>,
     /// Jobs that are running, or whose failure nobody has seen.
@@ -195,12 +195,18 @@ impl File {
     }
 
     /// Runs `call` on the open file, and puts the path in its error.
-    fn naming<T>(&self, call: impl FnOnce(&Arc<Open>) -> Result<T>) -> Result<T> {
+    pub(super) fn naming<T>(&self, call: impl FnOnce(&Arc<Open>) -> Result<T>) -> Result<T> {
         let open = self.open.read().clone();
         open.ok_or_else(|| ErrorKind::Closed.into()).and_then(|open| call(&open)).map_err(|error| error.on(&self.path))
     }
 
-    fn request(&self, open: &Open, direction: Direction, buffer: &Buffer, ranges: &[ByteRange]) -> Result<Request> {
+    pub(super) fn request(
+        &self,
+        open: &Open,
+        direction: Direction,
+        buffer: &Buffer,
+        ranges: &[ByteRange],
+    ) -> Result<Request> {
         match direction {
             Direction::Write if !self.mode.is_writable() => {
                 Err(Error::invalid("it is open only for reading; use the mode \"r+\""))
@@ -244,15 +250,18 @@ impl File {
         self.naming(|open| {
             let request = self.request(open, direction, &buffer, ranges)?;
             open.admit(&request)?;
-            let job = Job::queue(self.path.clone(), open.clone(), request, buffer, stream)?;
-            let mut jobs = self.jobs.lock();
-            // Only when the list would grow, so that queueing stays cheap however many are waiting.
-            if jobs.len() == jobs.capacity() {
-                jobs.retain(|job| !job.is_settled());
-            }
-            jobs.push(job.clone());
-            Ok(job)
+            Job::queue(self.path.clone(), open.clone(), request, (buffer, None), stream).map(|job| self.keep(job))
         })
+    }
+
+    pub(super) fn keep(&self, job: Job) -> Job {
+        let mut jobs = self.jobs.lock();
+        // Only when the list would grow, so that queueing stays cheap however many are waiting.
+        if jobs.len() == jobs.capacity() {
+            jobs.retain(|job| !job.is_settled());
+        }
+        jobs.push(job.clone());
+        job
     }
 
     fn settle_jobs(&self) -> Result<()> {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::board::Board;
 use super::cufile_job::{Unaudited, hand_over};
 use super::dispatch::{Gate, Outcome, Queued, all_end_within, expect};
+use super::late::Late;
 use super::open::Open;
 use super::request::{Direction, Request, bytes_of};
 use super::staging::{CALL_SLOTS, MOST_PIECES, Use};
@@ -50,11 +51,12 @@ struct Ticket {
 }
 
 impl Job {
+    /// For a late call, `request` only tells its size.
     pub(super) fn queue(
         path: Arc<Path>,
         open: Arc<Open>,
         request: Request,
-        buffer: Buffer<'static>,
+        (buffer, late): (Buffer<'static>, Option<Late>),
         stream: &Stream,
     ) -> Result<Self> {
         let device = stream.device();
@@ -90,7 +92,7 @@ impl Job {
         let launch = gate.board.launcher(gate.deadline);
         let (handed_over, unaudited) = is_handed_over.then(|| hand_over(&open, &request, stream)).transpose()?.unzip();
         ticket.audit = unaudited.map(|unaudited| (unaudited, path.clone(), OnceLock::new()));
-        let job = Queued { path, open, request, buffer: buffer.without_stream(), held, handed_over, gate };
+        let job = Queued { path, open, request, buffer: buffer.without_stream(), held, handed_over, late, gate };
         // A job that cannot start lets its buffer go, which libcufile's calls must not outlast.
         let drain = || _ = is_handed_over.then(|| stream.synchronize());
         expect(job, drain)?;

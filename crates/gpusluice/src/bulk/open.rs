@@ -16,6 +16,7 @@ use super::board::MOST_LANES;
 use super::chunks::Chunks;
 use super::handover::Handover;
 use super::staging::Staging;
+use super::streak::Streak;
 use crate::account::provenance_of;
 use crate::inode::{Shared, Version};
 use crate::pinning::Refusal;
@@ -28,6 +29,7 @@ pub(super) struct Open {
     pub(super) shared: Arc<Shared>,
     pub(super) is_in_memory: bool,
     pub(super) residency: Residency,
+    pub(super) streak: Streak,
     pub(super) chunks: Chunks,
     /// Bytes moved so far.
     pub(super) progress: Arc<AtomicU64>,
@@ -63,6 +65,7 @@ impl Open {
             shared: Shared::of(&file)?,
             is_in_memory: is_in_memory(&file),
             residency: Residency::of(&file),
+            streak: Streak::default(),
             chunks: Chunks::new(options.pinned),
             progress: Arc::default(),
             handover: Handover::default(),

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use gpusluice_device::{Backoff, Device};
-use gpusluice_pagecache::{Direct, page_bytes, reopen};
-use gpusluice_provenance::{Control, Leg, reason};
+use gpusluice_pagecache::{Direct, drive_waits, page_bytes, reopen};
+use gpusluice_provenance::{Basis, Control, Leg, reason};
 use parking_lot::Mutex;
 
 use super::board::{MAILBOX_DEPTH, MOST_LANES, Presence};
@@ -19,6 +19,7 @@ use super::request::{Direction, Piece, Request, bytes_of};
 use super::space::with_room;
 use super::staging::{CALL_SLOTS, Slot, Use};
 use super::storage::{Calls, FromChunks, PageCache};
+use super::streak::Streak;
 use super::uring::Uring;
 use super::work::Work;
 use crate::account::{Stopwatch, latency_of};
@@ -37,6 +38,15 @@ pub(super) struct Transfer<'a> {
     /// Present in a job, whose threads make no CUDA call.
     pub(super) gate: Option<&'a Gate>,
     pub(super) held: Option<&'a Held>,
+}
+
+/// What is known of the pages that a buffered call reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pages {
+    Any,
+    Resident,
+    /// Taken for resident, on the strength of a [`Streak`].
+    Trusted,
 }
 
 /// A receipt in the making.
@@ -109,6 +119,36 @@ impl Transfer<'_> {
             let past_the_end = |error| request.require_inside(open.version()?.stamp.len).and(Err(error));
             return self.all_by_cufile(ledger).or_else(past_the_end);
         }
+        let is_short_list =
+            matches!(open.options.route, RouteRequest::Auto | RouteRequest::Buffered) && Streak::concerns(request);
+        let result = match is_short_list && open.streak.is_trusted() && open.view(version).is_some() {
+            true => self.read_unasked(version, ledger),
+            false => self.read_as_planned(version, ledger),
+        };
+        if result.is_err() {
+            // A file that shrinks meanwhile shows as one of many errors.
+            request.require_inside(open.version()?.stamp.len)?;
+            open.release();
+        } else if is_short_list {
+            open.streak.note(request, ledger.receipt.page_cache_share);
+        }
+        result
+    }
+
+    /// Whether the pages were resident shows afterwards, in this thread's waits for the drive.
+    fn read_unasked(self, version: Version, ledger: &mut Ledger) -> Result<()> {
+        let (pieces, before) = (&self.request.pieces, drive_waits());
+        self.buffered(pieces.clone(), Pages::Trusted, version, ledger)?;
+        let share = drive_waits().zip(before).map(|(after, before)| match after - before {
+            0 => (1.0, Basis::Measured),
+            waits => ((1.0 - waits as f64 / pieces.len() as f64).max(0.0), Basis::Estimated),
+        });
+        (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) = share.unzip();
+        Ok(())
+    }
+
+    fn read_as_planned(self, version: Version, ledger: &mut Ledger) -> Result<()> {
+        let (open, request) = (self.open, self.request);
         let pinning = Pinning {
             file_len: version.stamp.len,
             // Into host memory a mapping saves no copy, and tmpfs registers more slowly than it is copied.
@@ -120,15 +160,9 @@ impl Transfer<'_> {
         };
         let plan = Plan::read(open, &request.pieces, &pinning);
         let is_mapped = !plan.mapped.is_empty();
-        let result = self.carry_out(plan, version, ledger);
-        // A file that shrinks meanwhile shows as one of many errors, or through a mapping as none.
-        if is_mapped || result.is_err() {
-            request.require_inside(open.version()?.stamp.len)?;
-        }
-        if result.is_err() {
-            open.release();
-        }
-        result
+        self.carry_out(plan, version, ledger)?;
+        // Through a mapping, a file that shrinks meanwhile shows no error at all.
+        if is_mapped { request.require_inside(open.version()?.stamp.len) } else { Ok(()) }
     }
 
     fn carry_out(self, mut plan: Plan, version: Version, ledger: &mut Ledger) -> Result<()> {
@@ -154,7 +188,8 @@ impl Transfer<'_> {
         if !plan.buffered.is_empty() {
             let others = ledger.receipt.bytes_by(Route::Mapped);
             let share = plan.cached.share_of(others + bytes_of(&plan.buffered));
-            self.buffered(plan.buffered, share.is_some_and(|(share, _)| share >= 0.99), version, ledger)?;
+            let pages = if share.is_some_and(|(share, _)| share >= 0.99) { Pages::Resident } else { Pages::Any };
+            self.buffered(plan.buffered, pages, version, ledger)?;
         }
         (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) =
             plan.cached.share_of(ledger.receipt.bytes).unzip();
@@ -249,20 +284,19 @@ impl Transfer<'_> {
         }
     }
 
-    /// `is_resident` says that the page cache is known to hold all of `pieces`.
-    fn buffered(self, pieces: Vec<Piece>, is_resident: bool, version: Version, ledger: &mut Ledger) -> Result<()> {
+    fn buffered(self, pieces: Vec<Piece>, pages: Pages, version: Version, ledger: &mut Ledger) -> Result<()> {
         let (open, direction) = (self.open, self.request.direction);
         let work = Work::staged(pieces, 1, CALL_SLOTS);
         let lanes = match direction {
-            _ if work.tasks() == 1 => 1,
+            _ if work.tasks() == 1 || pages == Pages::Trusted => 1,
             Direction::Read => open.threads(),
             // Buffered writes take turns at the inode's lock.
             Direction::Write => open.threads().min(4),
         };
         let lanes = lanes.min(work.tasks());
         let is_fine_grained = work.extents() > 200 * work.tasks();
-        let view =
-            (direction == Direction::Read && is_resident && is_fine_grained).then(|| open.view(version)).flatten();
+        let suits_view = pages == Pages::Trusted || (pages == Pages::Resident && is_fine_grained);
+        let view = (direction == Direction::Read && suits_view).then(|| open.view(version)).flatten();
         let with_storage = |lane: &mut dyn FnMut(PageCache) -> Result<Tally>| {
             let is_busy = view.is_none() && lanes > 1 && work.extents() > 4 * work.tasks();
             let own = is_busy.then(|| reopen(&open.file, direction == Direction::Write, 0).ok()).flatten();

@@ -9,6 +9,7 @@ mod injection;
 mod limits;
 mod planner;
 mod routes;
+mod stand_in;
 mod streams;
 mod table;
 

@@ -3,6 +3,7 @@
 mod cufile;
 mod json;
 mod parts;
+mod run;
 mod stored;
 mod table;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use cufile::CufileCounts;
 pub use json::ReceiptError;
 pub use parts::{CacheStats, Decomposition, Fallback, Latency, Leg, Verdict};
+pub use run::RunFacts;
 pub use stored::ReceiptFileError;
 
 use crate::{Basis, Operation, Provenance, Route, RouteRequest};
@@ -58,6 +60,8 @@ pub struct Receipt {
     pub cache: Option<CacheStats>,
     /// The counts behind the legs that libcufile moved.
     pub cufile: Option<CufileCounts>,
+    /// The program, for a receipt of `gpusluice run`.
+    pub run: Option<Box<RunFacts>>,
     /// Where the run took place.
     #[serde(flatten)]
     pub provenance: Arc<Provenance>,
@@ -90,6 +94,7 @@ impl Receipt {
             latency: Latency::default(),
             cache: None,
             cufile: None,
+            run: None,
             provenance,
             verdict: Verdict::default(),
         }

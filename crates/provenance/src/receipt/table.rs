@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::Receipt;
-use crate::Basis;
 use crate::terminal::printable;
+use crate::{Basis, Route};
 
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -32,7 +32,27 @@ impl Receipt {
         let mut notes = Vec::new();
         for fallback in &self.fallbacks {
             let detail = if fallback.detail.is_empty() { String::new() } else { format!(" ({})", fallback.detail) };
-            notes.push(("fallback", format!("{} to {}: {}{detail}", fallback.from, fallback.to, fallback.reason)));
+            // A program that went past cuFile took a route that nobody saw.
+            let is_bypass = (fallback.from, fallback.to) == (Route::CufileUnproven, Route::CufileUnproven);
+            let routes = if is_bypass { String::new() } else { format!("{} to {}: ", fallback.from, fallback.to) };
+            notes.push(("fallback", format!("{routes}{}{detail}", fallback.reason)));
+        }
+        if let Some(run) = &self.run {
+            let ending = match (run.status, run.signal) {
+                (Some(status), _) => format!(" with status {status}"),
+                (None, signal) => signal.map(|signal| format!(" by signal {signal}")).unwrap_or_default(),
+            };
+            let (program, took, processes) = (&run.program, time(run.seconds), run.processes);
+            notes.push((
+                "program",
+                format!("{program} ended{ending} after {took}; {processes} of its processes called cuFile"),
+            ));
+            if let Some(cause) = &run.first_failure {
+                notes.push(("failed calls", format!("{}; first {cause}", run.failed_calls)));
+            }
+            if let Some(outside) = run.read_outside_cufile_bytes.filter(|&outside| outside > 0) {
+                notes.push(("other reads", format!("at least {} did not pass through cuFile", size(outside))));
+            }
         }
         let ruled_out: Vec<_> =
             self.provenance.ruled_out.iter().map(|r| format!("{} ({})", r.route, r.reason)).collect();

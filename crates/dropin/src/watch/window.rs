@@ -1,0 +1,168 @@
+//! Legs for the real library's calls.
+//!
+//! Its counters are the whole process's, so they are read when a first call begins and when the last in flight ends. A
+//! call goes into the ledger at once as `cufile-unproven`, where a crash would leave it, and gets its route then.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use gpusluice::cufile::{Counts, Snapshot, Tasks};
+use gpusluice::device::PerProcess;
+use gpusluice::provenance::{Control, Evidence, Leg, Operation, Provenance};
+use gpusluice::{Receipt, Route, RouteRequest};
+use gpusluice_run::Busy;
+use parking_lot::Mutex;
+
+use crate::exports::Direction;
+use crate::session::SESSION;
+
+/// Each has counters of its own.
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Reads,
+    Writes,
+    Batches,
+}
+
+impl From<Direction> for Kind {
+    fn from(direction: Direction) -> Self {
+        if direction == Direction::Read { Self::Reads } else { Self::Writes }
+    }
+}
+
+#[derive(Default)]
+struct Window {
+    in_flight: usize,
+    before: Option<Snapshot>,
+    cpu_before: Duration,
+    tasks: [Tasks; 3],
+    submissions: u64,
+}
+
+static WINDOW: PerProcess<Mutex<Window>> = PerProcess::new();
+static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+
+/// A driver that has just been opened is not counting yet.
+pub(super) fn expect_new_driver() {
+    IS_COUNTING.store(false, Relaxed);
+}
+
+fn snapshot() -> Option<Snapshot> {
+    extern "C" fn stop_counting() {
+        super::library().iter().for_each(|library| library.stop_counting());
+    }
+    static AT_EXIT: Once = Once::new();
+    let library = super::library().ok()?;
+    if !IS_COUNTING.load(Relaxed) {
+        library.start_counting();
+        // SAFETY: neither library is ever unloaded.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(stop_counting) });
+    }
+    let snapshot = library.snapshot();
+    IS_COUNTING.store(snapshot.is_some(), Relaxed);
+    snapshot
+}
+
+/// The library works on threads of its own, so all of the process's time is counted while a call is in flight.
+fn process_cpu() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// The receipt of calls that moved `counts` by a route that is not known.
+pub(super) fn unproven(direction: Direction, provenance: Arc<Provenance>, counts: &[u64]) -> Receipt {
+    let operation = if direction == Direction::Read { Operation::Read } else { Operation::Write };
+    let mut receipt = Receipt::new(operation, RouteRequest::Cufile, provenance);
+    let (bytes, operations) = (counts.iter().sum(), counts.iter().filter(|&&count| count > 0).count() as u64);
+    receipt.add_leg(Leg {
+        route: Route::CufileUnproven,
+        control: Control::Host,
+        bytes,
+        operations,
+        evidence: Evidence::Unproven,
+    });
+    let work = &mut receipt.decomposition;
+    (work.requests, work.tasks, work.task_bytes) =
+        (counts.len() as u64, operations, counts.iter().copied().max().unwrap_or(0));
+    receipt
+}
+
+/// A call, or a submitted batch, that the library has not finished.
+pub(super) struct InFlight {
+    kind: Kind,
+    provenance: Arc<Provenance>,
+    busy: Option<Busy<'static>>,
+}
+
+impl InFlight {
+    pub(super) fn begin(kind: Kind, provenance: Arc<Provenance>) -> Self {
+        let mut window = WINDOW.get().lock();
+        if window.in_flight == 0 {
+            *window = Window { before: snapshot(), cpu_before: process_cpu(), ..Window::default() };
+        }
+        window.in_flight += 1;
+        Self { kind, provenance, busy: SESSION.busy() }
+    }
+
+    pub(super) fn submitted(&self) {
+        WINDOW.get().lock().submissions += 1;
+    }
+
+    pub(super) fn moved(&self, direction: Direction, counts: &[u64], time: Duration) {
+        let mut receipt = unproven(direction, self.provenance.clone(), counts);
+        (receipt.seconds, receipt.cpu_seconds) = (time.as_secs_f64(), Some(0.0));
+        SESSION.ledger.iter().for_each(|ledger| ledger.add(&receipt));
+        let tasks = &mut WINDOW.get().lock().tasks[self.kind as usize];
+        counts.iter().filter(|&&count| count > 0).for_each(|&count| tasks.add(count));
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.busy = None;
+        let mut window = WINDOW.get().lock();
+        // A forked child starts with none in flight.
+        window.in_flight = window.in_flight.saturating_sub(1);
+        if let (0, Some(ledger)) = (window.in_flight, &SESSION.ledger) {
+            let window = std::mem::take(&mut *window);
+            ledger.prove(&window.proof(&self.provenance));
+        }
+    }
+}
+
+impl Window {
+    fn proof(&self, provenance: &Arc<Provenance>) -> Receipt {
+        let mut proof = Receipt::new(Operation::Run, RouteRequest::Cufile, provenance.clone());
+        proof.cpu_seconds = Some(process_cpu().saturating_sub(self.cpu_before).as_secs_f64());
+        let ends = self.before.as_ref().zip(snapshot());
+        let gained = |kind| ends.as_ref().and_then(|(before, after)| total(after, kind).since(total(before, kind)));
+        let [reads, writes, entries] = &self.tasks;
+        let batches = ends.as_ref().and_then(|(before, after)| after.batches.since(before.batches));
+        let credits = [
+            reads.credit(gained(Kind::Reads)),
+            writes.credit(gained(Kind::Writes)),
+            entries.credit_batches(self.submissions, batches),
+        ];
+        if let Ok(library) = super::library() {
+            let each = credits.iter().zip(&self.tasks).filter(|(_, tasks)| tasks.count() > 0);
+            each.for_each(|(credit, tasks)| credit.enter(tasks, None, library, &mut proof));
+        }
+        proof
+    }
+}
+
+/// Over all GPUs.
+fn total(snapshot: &Snapshot, kind: Kind) -> Counts {
+    let each = snapshot.gpus.iter().map(|&(_, reads, writes)| if matches!(kind, Kind::Reads) { reads } else { writes });
+    each.fold(Counts::default(), |sum, it| Counts {
+        bytes: sum.bytes + it.bytes,
+        operations: sum.operations + it.operations,
+        nvfs: sum.nvfs + it.nvfs,
+        p2pdma: sum.p2pdma + it.p2pdma,
+        posix: sum.posix + it.posix,
+    })
+}

@@ -1,0 +1,100 @@
+//! Running the program as if nothing stood between it and whoever started us: signals go to it, and its end is ours.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::ptr::null_mut;
+
+use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, c_int, sigset_t};
+
+const PASSED_ON: [c_int; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
+
+fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: the first call initialises the set.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        signals.into_iter().for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), signal));
+        set.assume_init()
+    }
+}
+
+/// Holds signals back from this thread, and from the threads that it starts, so that they can be passed on.
+#[derive(Debug)]
+pub(crate) struct Signals {
+    held: sigset_t,
+    before: sigset_t,
+}
+
+impl Signals {
+    pub(crate) fn hold() -> Self {
+        let (held, mut before) = (set_of(PASSED_ON.into_iter().chain([SIGCHLD])), set_of([]));
+        // SAFETY: both sets are initialised. With SIGCHLD ignored, the child's status would be thrown away.
+        unsafe {
+            libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut before);
+            libc::signal(SIGCHLD, libc::SIG_DFL);
+        }
+        Self { held, before }
+    }
+
+    pub(crate) fn run(&self, mut command: Command) -> io::Result<Ending> {
+        let before = self.before;
+        // SAFETY: between fork and exec the closure makes only system calls.
+        unsafe {
+            command.pre_exec(move || {
+                // SIGKILL cannot be caught and passed on.
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                libc::signal(libc::SIGXFSZ, libc::SIG_DFL);
+                libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+                Ok(())
+            })
+        };
+        let mut child = command.spawn()?;
+        let leads_session = rustix::process::getsid(None) == Ok(rustix::process::getpid());
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(Ending(status));
+            }
+            // SAFETY: zeros are a valid `siginfo_t`, and the child's id is ours until it has been waited for.
+            unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                let signal = libc::sigwaitinfo(&self.held, &mut info);
+                // The terminal signals the child itself, but tells only a session's leader of a hang-up.
+                let is_ours_alone = info.si_code <= 0 || signal == SIGALRM || (signal == SIGHUP && leads_session);
+                if PASSED_ON.contains(&signal) && is_ours_alone {
+                    libc::kill(child.id() as _, signal);
+                }
+            }
+        }
+    }
+}
+
+/// How the program ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Ending(pub(crate) ExitStatus);
+
+impl Ending {
+    /// Whether its status was 0.
+    pub fn is_success(self) -> bool {
+        self.0.success()
+    }
+
+    /// Ends this process as the program ended, unless that went well.
+    pub fn pass_on(self) {
+        if let Some(signal) = self.0.signal() {
+            // SAFETY: no handler runs. A core file of ours would take the place of the program's.
+            unsafe {
+                libc::prctl(libc::PR_SET_DUMPABLE, 0);
+                libc::signal(signal, libc::SIG_DFL);
+                libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of([signal]), null_mut());
+                libc::raise(signal);
+            }
+            // The first process of a container cannot be killed from inside.
+            std::process::exit(128 + signal);
+        }
+        if let Some(status @ 1..) = self.0.code() {
+            std::process::exit(status);
+        }
+    }
+}
