@@ -13,10 +13,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from benchmarks import broker, bulk, checkpoint, gather, kv, report, volume
+from benchmarks import broker, bulk, checkpoint, gather, kv, report, search, volume
 from benchmarks.rig import Rig
 
-ROWS = {row.name: row for family in (bulk, gather, broker, volume, checkpoint, kv) for row in family.ROWS}
+ROWS = {row.name: row for family in (bulk, gather, broker, volume, checkpoint, kv, search) for row in family.ROWS}
 
 
 def parse() -> argparse.Namespace:

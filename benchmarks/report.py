@@ -32,13 +32,14 @@ class Ratio:
 
 @dataclass
 class Result:
-    """What the contenders took for `amount` of work: `GB/s` of bytes, `M/s` of items, or `us` for each call."""
+    """What the contenders took for `amount` of work: `GB/s` of bytes, `M/s` or `k/s` of items, or `us` each."""
 
     series: dict[str, Series]
     amount: float
     unit: str = "GB/s"
     ratios: list[Ratio] = field(default_factory=list)
     notes: dict[str, float] = field(default_factory=dict)
+    curves: dict[str, list[dict[str, float]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._failures = [series.failure for series in self.series.values() if series.failure]
@@ -56,7 +57,7 @@ class Result:
 
     def _figure(self, seconds: float) -> float:
         rate = self.amount / seconds
-        return {"GB/s": rate / 1e9, "M/s": rate / 1e6, "us": 1e6 / rate}[self.unit]
+        return {"GB/s": rate / 1e9, "M/s": rate / 1e6, "k/s": rate / 1e3, "us": 1e6 / rate}[self.unit]
 
     def to_dict(self) -> dict[str, Any]:
         contenders = {
@@ -70,7 +71,8 @@ class Result:
         }
         ratios = [{**asdict(ratio), "status": ratio.status} for ratio in self.ratios]
         error = {"error": "; ".join(self._failures)} if self._failures else {}
-        return {"unit": self.unit, "contenders": contenders, "notes": self.notes, "ratios": ratios, **error}
+        extras = {"notes": self.notes, **({"curves": self.curves} if self.curves else {})}
+        return {"unit": self.unit, "contenders": contenders, **extras, "ratios": ratios, **error}
 
 
 @dataclass

@@ -65,6 +65,20 @@ need_torch() {
     python -m pip install --quiet --requirement "$root/scripts/requirements-models.txt"
 }
 
+# PyG's NeighborLoader needs a compiled sampler. conda-forge has one for an older torch, so it gets a Python of its own.
+want_neighbour_sampler() {
+    local base=$root/.cache/pyg pinned
+    pinned=$(grep '^torch-geometric' "$root/scripts/requirements-models.txt")
+    [ "$(cat "$base/installed" 2>/dev/null)" != "$pinned" ] || return 0
+    if command -v micromamba >/dev/null &&
+        micromamba create --yes --quiet --prefix "$base" --channel conda-forge python=3.11 pytorch-cpu=2.8 pytorch_sparse &&
+        "$base/bin/python" -m pip install --quiet --root-user-action=ignore "$pinned"; then
+        echo "$pinned" >"$base/installed"
+    else
+        echo "The test through PyG's NeighborLoader will skip: install micromamba, or pyg-lib into .venv, to run it." >&2
+    fi
+}
+
 # Builds the module and the command in the given cargo profile, and installs them into .venv.
 install_package() {
     # setuptools would pack files that have since been deleted.

@@ -3,13 +3,20 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from frameworks import NAMES, Framework
+from frameworks import NAMES, Framework, require_gpu
 
 
 def pytest_terminal_summary(terminalreporter):
     """Says why tests were skipped, once for each reason."""
     for reason, count in Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])).items():
         terminalreporter.write_line(f"{reason} [{count} tests]")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        require_gpu()
+    return request.param
 
 
 @pytest.fixture(params=NAMES)

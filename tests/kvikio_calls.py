@@ -5,7 +5,6 @@ after a failed read.
 """
 
 import importlib
-import os
 import random
 import sys
 import zlib
@@ -82,7 +81,11 @@ for _ in range(150):
     forms += [f"raw_{verb}_async(buf, handle, {size}, {offset}, {shift}).check_bytes_done()"] * bool(room)
     if stream:
         xp.cuda.runtime.deviceSynchronize()
-    show(f"{room} and {file}.{rng.choice(forms)}" if room else f"{file}.{rng.choice(forms)}", buf, *[out] * (verb == "write"))
+    show(
+        f"{room} and {file}.{rng.choice(forms)}" if room else f"{file}.{rng.choice(forms)}",
+        buf,
+        *[out] * (verb == "write"),
+    )
 
 for _ in range(60):
     start, extent = rng.choice([0, 0, 1, 5000, LENGTH]), rng.choice([None, None, 0, 70_000, LENGTH])

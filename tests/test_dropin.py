@@ -59,7 +59,12 @@ with kvikio.CuFile(sys.argv[1]) as source, kvikio.CuFile("copy.bin", "w") as tar
 
 def test_kvikio_finds_it_and_copies_a_file(path, data, tmp_path):
     need_kvikio()
-    env = {**pretended_cuda(tmp_path), "PRETEND_DEVICE_MEMORY": "1", "KVIKIO_COMPAT_MODE": "OFF", "KVIKIO_NTHREADS": "3"}
+    env = {
+        **pretended_cuda(tmp_path),
+        "PRETEND_DEVICE_MEMORY": "1",
+        "KVIKIO_COMPAT_MODE": "OFF",
+        "KVIKIO_NTHREADS": "3",
+    }
     receipt, _ = run(sys.executable, "-c", COPY_BY_KVIKIO, path, str(len(data)), env=env, cwd=tmp_path)
     assert (tmp_path / "copy.bin").read_bytes() == data.tobytes()
     assert (receipt["bytes"], receipt["run"]["failed_calls"]) == (2 * len(data), 0)

@@ -161,6 +161,11 @@ def test_the_drivers_properties_are_kept_and_read_only_ones_refused():
 
 def test_remote_files_say_that_they_are_not_supported():
     assert not kvikio.is_remote_file_available()
-    for call in (kvikio.RemoteFile, kvikio.RemoteFile.open, kvikio.RemoteFile.open_s3, kvikio.infer_remote_endpoint_type):
+    for call in (
+        kvikio.RemoteFile,
+        kvikio.RemoteFile.open,
+        kvikio.RemoteFile.open_s3,
+        kvikio.infer_remote_endpoint_type,
+    ):
         with pytest.raises(RuntimeError, match="not supported"):
             call("s3://bucket/key")

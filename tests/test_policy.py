@@ -71,7 +71,7 @@ def test_an_excluded_call_carries_its_receipt_and_a_flagged_one_warns(rows):
 
 def test_a_table_keeps_its_policy_when_it_is_pickled(rows):
     with pytest.raises(gs.Excluded, match="before any data moved"):
-        gs.Table(rows, policy=DIRECT)
+        gs.Table(rows, policy=DIRECT).check()
     with gs.Table(rows, policy={"exclude": WARM}) as table, pickle.loads(pickle.dumps(table)) as copy:
         with pytest.raises(gs.Excluded) as raised:
             copy[[3, 1]]

@@ -173,9 +173,16 @@ def test_the_program_starts_with_the_signals_that_it_would_have_had():
 
 @pytest.mark.parametrize(
     ("routes", "calls", "then", "status", "outcome"),
-    [("n", 8, "", 0, "accept"), ("x", 8, "", 4, "exclude"), ("n", 0, "", 4, "exclude"), ("x", 8, "1 / 0", 1, "exclude")],
+    [
+        ("n", 8, "", 0, "accept"),
+        ("x", 8, "", 4, "exclude"),
+        ("n", 0, "", 4, "exclude"),
+        ("x", 8, "1 / 0", 1, "exclude"),
+    ],
 )
-def test_the_policy_judges_the_run_and_a_failure_outranks_it(real, path, tmp_path, routes, calls, then, status, outcome):
+def test_the_policy_judges_the_run_and_a_failure_outranks_it(
+    real, path, tmp_path, routes, calls, then, status, outcome
+):
     (tmp_path / "policy.toml").write_text('[exclude]\nroutes_other_than = ["nvfs"]\n')
     options = [*WATCH, "--policy", tmp_path / "policy.toml"]
     receipt, _ = run(*reader(real, path, calls, then), options=options, env={"DOUBLE_ROUTES": routes}, status=status)

@@ -8,6 +8,7 @@ import os
 
 from gpusluice import _native, checkpoint
 from gpusluice._native import Excluded, File, Flagged, Job, KvJob, KvStore, Pager, Policy, Receipt, open, pinned_bytes
+from gpusluice._search import VectorIndex
 from gpusluice._table import Table
 from gpusluice._volume import Volume
 
@@ -22,6 +23,7 @@ __all__ = [
     "Policy",
     "Receipt",
     "Table",
+    "VectorIndex",
     "Volume",
     "checkpoint",
     "include_dir",

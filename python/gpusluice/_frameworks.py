@@ -39,6 +39,12 @@ def device_name(device: Any) -> str:
     return f"cuda:{number}" if isinstance(number, int) else str(device)
 
 
+def in_loader_worker() -> bool:
+    """Whether this process is a worker of one of torch's DataLoaders."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
 def is_foreign(array: object) -> bool:
     """Whether it is an array of a framework whose allocator we do not know, such as JAX."""
     known = (("numpy", "ndarray"), ("numpy", "generic"), ("torch", "Tensor"), ("cupy", "ndarray"))

@@ -1,11 +1,15 @@
 """Rows of a table in a file, gathered and scattered by id."""
 
+import copy
 import os
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
 from gpusluice import _frameworks, _native
+
+# For a loader's workers. A cache in each would only repeat the page cache.
+_ON_HOST = {"device": "cpu", "cache": 0}
 
 
 def _one_index(ids: Any) -> Any:
@@ -20,8 +24,8 @@ class Table:
     `device` is where the gathering runs. For a .npy file, a `dtype` of the same width replaces the header's, which
     cannot name bfloat16. `offset` is where a raw file's first row starts.
 
-    A read-only table pickles as its path and options. Such a copy, like a forked child's, opens the file and the device
-    only when it is first used.
+    It creates no CUDA context until it is used. A read-only table pickles as its path and options, and such a copy,
+    like a forked child's, opens the file only then too. In a DataLoader's worker the device "auto" is the CPU.
     """
 
     def __init__(
@@ -58,11 +62,13 @@ class Table:
             "shape": [shape] if isinstance(shape, int) else shape,
             "offset": offset,
         }
-        table = _native.Table(path, **self._options)
-        self._shape, self._dtype, self._row_bytes = tuple(table.shape), table.dtype, table.row_bytes
+        opener = _native.TableOpener(**self._options)
+        table = None if opener.may_start_cuda() or self._moves_to_host() else opener.open(path)
+        shape, self._dtype, self._row_bytes = table.facts if table else opener.facts_of(path)
+        self._shape = tuple(shape)
         self._closed = False
         # By process. A forked child keeps its parent's untouched, since it can neither use nor free it.
-        self._opened = {os.getpid(): table}
+        self._opened = {os.getpid(): table} if table else {}
         self._opening: dict[int, threading.Lock] = {}
 
     @property
@@ -71,22 +77,32 @@ class Table:
         if process not in self._opened:
             with self._opening.setdefault(process, threading.Lock()):
                 if process not in self._opened:
-                    self._opened[process] = self._open_again()
+                    self._opened[process] = self._open()
         return self._opened[process]
 
-    def _open_again(self) -> _native.Table:
+    def _open(self) -> _native.Table:
         if self._closed:
             raise ValueError(f"{self._name}: it has been closed")
-        table = _native.Table(self._path, **self._options)
-        if (tuple(table.shape), table.dtype) != (self._shape, self._dtype):
+        options = {**self._options, **_ON_HOST} if self._moves_to_host() else self._options
+        table = _native.TableOpener(**options).open(self._path)
+        if table.facts != (list(self._shape), self._dtype, self._row_bytes):
             table.close()
             raise ValueError(f"{self._name}: its type or shape has changed since the table was first opened")
         return table
+
+    def _moves_to_host(self) -> bool:
+        return self._options["device"] == "auto" and _frameworks.in_loader_worker()
 
     def __getstate__(self) -> dict[str, Any]:
         if "+" in self._options["mode"]:
             raise TypeError(f"{self._name}: a table that is open for writing cannot be copied, since it has one writer")
         return {**self.__dict__, "_opened": {}, "_opening": {}}
+
+    def _on_host(self) -> Self:
+        """A copy that gathers on the CPU. It opens when it is first used."""
+        twin = copy.copy(self)
+        twin._options = {**self._options, **_ON_HOST}
+        return twin
 
     @property
     def name(self) -> str:

@@ -79,7 +79,7 @@ impl<'a> Outputs<'a> {
     }
 
     /// Judges the run, puts the files in place and prints the one receipt. An excluded run leaves only that.
-    pub(crate) fn conclude(self, data: Option<Save>, run: gpusluice::Result<Receipt>) -> Outcome {
+    pub(crate) fn conclude(self, data: impl IntoIterator<Item = Save>, run: gpusluice::Result<Receipt>) -> Outcome {
         let mut receipt = run.or_else(|error| match error.kind() {
             ErrorKind::Excluded(receipt) => Ok((**receipt).clone()),
             _ => Err(error),
@@ -94,7 +94,7 @@ impl<'a> Outputs<'a> {
     /// Puts the files in place and prints `result`. Warns of a receipt that is flagged or excluded.
     pub(crate) fn finish_with<'r>(
         self,
-        data: Option<Save>,
+        data: impl IntoIterator<Item = Save>,
         receipts: impl IntoIterator<Item = &'r Receipt>,
         result: &(impl Serialize + Display),
     ) -> Outcome {
@@ -106,7 +106,7 @@ impl<'a> Outputs<'a> {
             let lines: String = receipts.iter().map(|receipt| receipt.to_json() + "\n").collect();
             save.file().write_all(lines.as_bytes()).map_err(|error| save.blame(Error::io("write to it", error)))?;
         }
-        data.filter(|_| !is_excluded).into_iter().chain(self.receipt).try_for_each(Save::commit)?;
+        data.into_iter().filter(|_| !is_excluded).chain(self.receipt).try_for_each(Save::commit)?;
         if self.stdout_is_taken {
             self.console.aside(result);
         } else {

@@ -16,7 +16,20 @@ fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
 /// Runs `work` under a bar that shows `done` of `total` bytes.
 pub(crate) fn bytes<T>(verb: &'static str, total: u64, done: impl Fn() -> u64 + Send, work: impl FnOnce() -> T) -> T {
     let template = "{prefix} [{wide_bar}] {bytes} of {total_bytes}, {decimal_bytes_per_sec}, {eta} left";
-    let bar = styled(ProgressBar::new(total), template);
+    watch(styled(ProgressBar::new(total), template), verb, done, work)
+}
+
+/// Runs `work` under a bar that shows `done` of `total` things.
+pub(crate) fn items<T>(verb: &'static str, total: u64, done: impl Fn() -> u64 + Send, work: impl FnOnce() -> T) -> T {
+    watch(
+        styled(ProgressBar::new(total), "{prefix} [{wide_bar}] {human_pos} of {human_len}, {eta} left"),
+        verb,
+        done,
+        work,
+    )
+}
+
+fn watch<T>(bar: ProgressBar, verb: &'static str, done: impl Fn() -> u64 + Send, work: impl FnOnce() -> T) -> T {
     if bar.is_hidden() {
         return work();
     }

@@ -74,6 +74,12 @@ pub(crate) fn count() -> Result<u32> {
     Ok(driver()?.contexts.len() as u32)
 }
 
+/// Whether there is a driver. It is not started.
+pub(crate) fn is_installed() -> bool {
+    // SAFETY: loading the driver runs nothing of CUDA's.
+    unsafe { sys::is_culib_present() }
+}
+
 /// The GPU whose context is current on this thread. Loads and starts nothing that the program has not.
 pub(crate) fn current() -> Option<u32> {
     let (mut context, mut device) = (null_mut(), 0);

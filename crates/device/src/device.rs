@@ -18,6 +18,17 @@ pub enum DeviceChoice {
     Cuda(Option<u32>),
 }
 
+impl DeviceChoice {
+    /// Whether opening it may create a CUDA context: there is a driver, and this thread is not using that GPU already.
+    pub fn may_start_cuda(self) -> bool {
+        match self {
+            Self::Cpu => false,
+            Self::Cuda(Some(ordinal)) => cuda::current() != Some(ordinal) && cuda::is_installed(),
+            Self::Auto | Self::Cuda(None) => cuda::current().is_none() && cuda::is_installed(),
+        }
+    }
+}
+
 impl FromStr for DeviceChoice {
     type Err = Error;
 

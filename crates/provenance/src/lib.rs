@@ -23,5 +23,5 @@ pub use policy::{Policy, PolicyError};
 pub use provenance::{DeviceFacts, Provenance, RuledOut, Software};
 pub use receipt::{
     CacheStats, CufileCounts, Decomposition, Fallback, Latency, Leg, Receipt, ReceiptError, ReceiptFileError, RunFacts,
-    Verdict,
+    SearchCounts, Verdict,
 };

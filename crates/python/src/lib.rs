@@ -9,6 +9,7 @@ mod kv;
 mod policy;
 mod ranges;
 mod receipt;
+mod search;
 mod settings;
 mod stream;
 mod table;
@@ -31,9 +32,11 @@ mod _native {
     #[pymodule_export]
     use crate::receipt::{Receipt, merge_receipts};
     #[pymodule_export]
+    use crate::search::VectorIndex;
+    #[pymodule_export]
     use crate::settings::Settings;
     #[pymodule_export]
-    use crate::table::Table;
+    use crate::table::{Table, TableOpener};
     #[pymodule_export]
     use crate::volume::Volume;
 

@@ -31,13 +31,26 @@ fn padded(buffer: Buffer<'_>, id_type: IdType, padding_id: Option<i64>) -> Ids<'
     }
 }
 
+/// A table's settings, checked, with no file or device open yet.
+#[pyclass(frozen, module = "gpusluice._native")]
+pub(crate) struct TableOpener {
+    options: TableOptions,
+    device: gpusluice::DeviceChoice,
+}
+
+/// The shape, the dtype and the bytes of a row.
+type Facts = (Vec<u64>, String, u64);
+
+fn facts_of(layout: &gpusluice::Layout) -> Facts {
+    (layout.shape().to_vec(), layout.dtype().name().into(), layout.row_bytes())
+}
+
 #[pymethods]
-impl Table {
+impl TableOpener {
     #[new]
-    #[pyo3(signature = (path, *, device, cache, line, deadline, route, policy, mode, pinned, row_bytes, dtype, shape, offset))]
+    #[pyo3(signature = (*, device, cache, line, deadline, route, policy, mode, pinned, row_bytes, dtype, shape, offset))]
     #[expect(clippy::too_many_arguments, reason = "Python's keywords")]
     fn new(
-        path: &Object<'_>,
         device: &str,
         cache: &Object<'_>,
         line: Option<&Object<'_>>,
@@ -59,8 +72,9 @@ impl Table {
                 .transpose()?,
             offset: offset.map(|offset| size("offset", offset)).transpose()?,
         };
+        let device = named::<gpusluice::DeviceChoice>(device)?;
         let mut options = TableOptions::new()
-            .device(named::<gpusluice::DeviceChoice>(device)?)
+            .device(device)
             .cache(size("cache", cache)?)
             .route(named(route)?)
             .mode(named(mode)?)
@@ -77,23 +91,29 @@ impl Table {
         if let Some(deadline) = deadline {
             options = options.deadline(settings::seconds("deadline", deadline)?);
         }
+        Ok(Self { options, device })
+    }
+
+    fn may_start_cuda(&self) -> bool {
+        self.device.may_start_cuda()
+    }
+
+    fn facts_of(&self, path: &Object<'_>) -> PyResult<Facts> {
         let (py, path) = (path.py(), settings::path(path)?);
-        py.detach(|| options.open(path)).map(Self).or_raise()
+        Ok(facts_of(&py.detach(|| self.options.layout_of(path)).or_raise()?))
     }
 
-    #[getter]
-    fn shape(&self) -> Vec<u64> {
-        self.0.layout().shape().to_vec()
+    fn open(&self, path: &Object<'_>) -> PyResult<Table> {
+        let (py, path) = (path.py(), settings::path(path)?);
+        py.detach(|| self.options.open(path)).map(Table).or_raise()
     }
+}
 
+#[pymethods]
+impl Table {
     #[getter]
-    fn dtype(&self) -> &str {
-        self.0.layout().dtype().name()
-    }
-
-    #[getter]
-    fn row_bytes(&self) -> u64 {
-        self.0.layout().row_bytes()
+    fn facts(&self) -> Facts {
+        facts_of(self.0.layout())
     }
 
     #[getter]

@@ -38,7 +38,9 @@ def bytes_of(buf: Any) -> Bytes:
     """An array in Fortran's order is taken as it lies in memory."""
     if hasattr(buf, "flags") and hasattr(buf.flags, "f_contiguous"):
         array = buf if buf.flags.c_contiguous else buf.T
-        return _checked(Bytes(array, buf.nbytes, hasattr(type(buf), "__cuda_array_interface__")), array.flags.c_contiguous)
+        return _checked(
+            Bytes(array, buf.nbytes, hasattr(type(buf), "__cuda_array_interface__")), array.flags.c_contiguous
+        )
     if hasattr(buf, "is_cuda") and hasattr(buf, "permute"):
         array = buf if buf.is_contiguous() else buf.permute(*reversed(range(buf.ndim)))
         return _checked(Bytes(array, buf.nbytes, buf.is_cuda), array.is_contiguous())

@@ -98,11 +98,15 @@ class CuFile:
 
     def raw_read(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
         """`read` into GPU memory, from `dev_offset` in it."""
-        return receipt_of(partial(self._handle.transfer, False, *_raw(buf, size), file_offset, unsigned(dev_offset))).bytes
+        return receipt_of(
+            partial(self._handle.transfer, False, *_raw(buf, size), file_offset, unsigned(dev_offset))
+        ).bytes
 
     def raw_write(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
         """`write` out of GPU memory, from `dev_offset` in it."""
-        return receipt_of(partial(self._handle.transfer, True, *_raw(buf, size), file_offset, unsigned(dev_offset))).bytes
+        return receipt_of(
+            partial(self._handle.transfer, True, *_raw(buf, size), file_offset, unsigned(dev_offset))
+        ).bytes
 
     def raw_read_async(
         self, buf: Any, raw_stream: int, size: int | None = None, file_offset: int = 0, dev_offset: int = 0

@@ -57,7 +57,9 @@ def _switch(text: str) -> bool:
 
 
 def _mode(text: str) -> CompatMode:
-    return CompatMode.AUTO if text == "auto" else CompatMode(_switch(text) if text.isalpha() else {"0": 0, "1": 1}[text])
+    return (
+        CompatMode.AUTO if text == "auto" else CompatMode(_switch(text) if text.isalpha() else {"0": 0, "1": 1}[text])
+    )
 
 
 # Each setting's default, its check, and the reader of its variable.

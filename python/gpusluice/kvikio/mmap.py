@@ -37,7 +37,9 @@ class Mmap:
         if whole and size == 0:
             raise ValueError("Mapped region should not be zero byte")
         if self._part.stop > whole:
-            raise IndexError(f"Mapped region is past the end of file: it ends at {self._part.stop}, and that at {whole}")
+            raise IndexError(
+                f"Mapped region is past the end of file: it ends at {self._part.stop}, and that at {whole}"
+            )
 
     def initial_map_size(self) -> int:
         return len(self._part)

@@ -11,6 +11,7 @@ mod put;
 mod read;
 mod report;
 mod run;
+mod search;
 
 use crate::console::Console;
 use crate::exit::Outcome;
@@ -21,6 +22,7 @@ pub(crate) enum Command {
     Read(read::Args),
     Gather(gather::Args),
     Pack(pack::Args),
+    Search(search::Args),
     Doctor(doctor::Args),
     Explain(explain::Args),
     Run(run::Args),
@@ -37,6 +39,7 @@ impl Command {
             Self::Read(args) => args.run(console),
             Self::Gather(args) => args.run(console),
             Self::Pack(args) => args.run(console),
+            Self::Search(args) => args.run(console),
             Self::Doctor(args) => args.run(console),
             Self::Explain(args) => args.run(console),
             Self::Run(args) => args.run(console),

@@ -26,9 +26,10 @@ struct Volume {
     GPUSLUICE_DEVICE void prefetch(u64 address, u64 len) const { detail::prefetch(*state, converged(Access::Warm), address, len); }
 
     // The whole warp calls with the same arguments, and gets the same answer. The buffer is in global or shared memory.
-    GPUSLUICE_DEVICE Status warp_read(u64 address, void* to, u64 len) const {
+    // Without `cached`, a single mapped file is read past the cache: sooner than a miss, but always over the link.
+    GPUSLUICE_DEVICE Status warp_read(u64 address, void* to, u64 len, bool cached = true) const {
         const Team team = Team::warp();
-        const bool is_plain = state->mapping && state->sets == 0 && team.size() == detail::warp_lanes;
+        const bool is_plain = state->mapping && (state->sets == 0 || !cached) && team.size() == detail::warp_lanes;
         if (!is_plain || len == 0 || len >> 31 || !detail::contains(*state, address, len)) {
             return detail::transfer_together<Access::Read>(*state, team, address, static_cast<u8*>(to), len);
         }

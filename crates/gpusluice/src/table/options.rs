@@ -81,6 +81,16 @@ impl TableOptions {
         Table::with(path.as_ref(), self).map_err(|error| error.on(path.as_ref()))
     }
 
+    /// The type and shape that `open` would find. It checks the file and the settings, and touches no device.
+    pub fn layout_of(&self, path: impl AsRef<Path>) -> Result<Layout> {
+        let find = || {
+            self.volume.clone().line(self.line.unwrap_or(SHORTEST_LINE)).validate()?;
+            Layout::of(&self.mode.open(path.as_ref())?, &self.layout)
+        };
+        find().map_err(|error| error.on(path.as_ref()))
+    }
+
+    /// Lines that divide the rows, or else are short enough beside them that little is fetched in vain.
     pub(super) fn volume_for(&self, layout: &Layout) -> VolumeOptions {
         self.volume.clone().line(self.line.unwrap_or_else(|| self.line_for(layout)))
     }

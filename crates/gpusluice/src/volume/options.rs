@@ -216,7 +216,7 @@ impl VolumeOptions {
         Volume::over(Members::open([path], None, &options)?.beside_writer(), &options)
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let Self { line, block, stripe, cache, .. } = *self;
         let problem = if !line.is_power_of_two() || !(512..=Layout::LARGEST_TRANSFER as u64).contains(&line) {
             format!("a line of {line} bytes: use a power of two from 512 to 65536")

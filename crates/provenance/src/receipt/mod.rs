@@ -4,6 +4,7 @@ mod cufile;
 mod json;
 mod parts;
 mod run;
+mod search;
 mod stored;
 mod table;
 
@@ -15,6 +16,7 @@ pub use cufile::CufileCounts;
 pub use json::ReceiptError;
 pub use parts::{CacheStats, Decomposition, Fallback, Latency, Leg, Verdict};
 pub use run::RunFacts;
+pub use search::SearchCounts;
 pub use stored::ReceiptFileError;
 
 use crate::{Basis, Operation, Provenance, Route, RouteRequest};
@@ -62,6 +64,8 @@ pub struct Receipt {
     pub cufile: Option<CufileCounts>,
     /// The program, for a receipt of `gpusluice run`.
     pub run: Option<Box<RunFacts>>,
+    /// What the queries of a vector index read.
+    pub search: Option<SearchCounts>,
     /// Where the run took place.
     #[serde(flatten)]
     pub provenance: Arc<Provenance>,
@@ -95,6 +99,7 @@ impl Receipt {
             cache: None,
             cufile: None,
             run: None,
+            search: None,
             provenance,
             verdict: Verdict::default(),
         }
@@ -180,6 +185,9 @@ impl Receipt {
         }
         if let Some(counts) = &other.cufile {
             self.cufile.get_or_insert_default().absorb(counts);
+        }
+        if let Some(counts) = &other.search {
+            self.search.get_or_insert_default().absorb(counts);
         }
         self.verdict.absorb(&other.verdict);
     }

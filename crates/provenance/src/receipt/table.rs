@@ -63,6 +63,10 @@ impl Receipt {
             let estimated = if self.page_cache_basis == Some(Basis::Estimated) { " (estimated)" } else { "" };
             notes.push(("page cache", format!("{:.0}% of the bytes{estimated}", share * 100.0)));
         }
+        if let Some(search) = self.search {
+            let each = search.reads_per_query.map(|reads| format!(", {reads:.1} reads a query")).unwrap_or_default();
+            notes.push(("queries", format!("{}{each}", search.queries)));
+        }
         if let Some(cache) = self.cache {
             let rate = cache.hit_rate.map(|rate| format!("{:.1}% hits, ", rate * 100.0)).unwrap_or_default();
             let (merged, commands, doorbells) = (cache.merged, cache.commands, cache.doorbells);

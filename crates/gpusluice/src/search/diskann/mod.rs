@@ -1,0 +1,188 @@
+//! Reads DiskANN's files, as its C++ and its Rust writers leave them, and checks that they belong together.
+
+mod codebook;
+mod graph;
+mod paths;
+mod source;
+
+pub(super) use codebook::{CENTRES, Codebook};
+pub(super) use graph::Graph;
+pub use paths::IndexPaths;
+pub(super) use source::{MATRIX_HEADER_BYTES, Source};
+
+use super::{Element, Metric};
+use crate::{Error, Result};
+
+/// How many points, and how many chunks of each, are compared with their codes.
+const SAMPLED_POINTS: u64 = 16;
+const SAMPLED_CHUNKS: usize = 16;
+
+/// All that is known of an index without its nodes and codes.
+#[derive(Debug)]
+pub(super) struct Description {
+    pub(super) paths: IndexPaths,
+    pub(super) nodes: Source,
+    pub(super) graph: Graph,
+    pub(super) codebook: Codebook,
+    pub(super) element: Element,
+    pub(super) metric: Metric,
+    pub(super) degree: u32,
+    pub(super) entries: Vec<u32>,
+    /// The C++ builder turns inner products into distances: it divides the vectors by this, the greatest length, and
+    /// adds a dimension that makes every length 1.
+    pub(super) lifted_by: Option<f32>,
+}
+
+/// diskannpy's `PREFIX_metadata.bin`.
+struct Metadata {
+    source: Source,
+    element: Element,
+    metric: Metric,
+    points: u64,
+    width: u64,
+}
+
+impl Description {
+    pub(super) fn read(paths: IndexPaths, element: Option<Element>, metric: Option<Metric>) -> Result<Self> {
+        let nodes = Source::open(&paths.nodes)?;
+        // Read-ahead from the samples would change which route a cold index takes.
+        let _ = rustix::fs::fadvise(&nodes.file, 0, None, rustix::fs::Advice::Random);
+        for (path, kind) in [(&paths.rotation, "rotated codes (OPQ)"), (&paths.node_pivots, "compressed nodes")] {
+            if let Some(source) = Source::optional(path)? {
+                return Err(source.malformed(format!("an index with {kind} cannot be searched; build it without")));
+            }
+        }
+        let graph = Graph::read(&nodes)?;
+        let (pivots, codes) = (Source::open(&paths.pivots)?, Source::open(&paths.codes)?);
+        let codebook = Codebook::read(&pivots)?;
+        agree(&pivots, codebook.dims() as u64, &nodes, graph.dims.into(), "dimensions")?;
+        let (points, chunks) = codes.extents(0, "its header")?;
+        agree(&codes, points, &nodes, graph.points.into(), "points")?;
+        agree(&codes, chunks, &pivots, codebook.chunks() as u64, "chunks")?;
+        codes.require(MATRIX_HEADER_BYTES + points * chunks, &format!("the codes of {points} points"))?;
+
+        let metadata = Source::optional(&paths.metadata)?.map(Metadata::read).transpose()?;
+        let norm = Source::optional(&paths.norm)?;
+        // A norm that an earlier build left behind does not outweigh the metadata.
+        let told = metadata.as_ref().map(|metadata| (metadata.metric, &metadata.source));
+        let metric = settle("metric", metric, told.or(norm.as_ref().map(|norm| (Metric::InnerProduct, norm))))?;
+        let unsaid = "the index's files do not say which metric it was built for: give it, as l2, mips or cosine";
+        let metric = metric.ok_or_else(|| Error::invalid(unsaid).on(&nodes.path))?;
+        let mut is_lifted = metric == Metric::InnerProduct && norm.is_some();
+        if let Some(metadata) = &metadata {
+            is_lifted = metric == Metric::InnerProduct && metadata.width != u64::from(graph.dims);
+            agree(&metadata.source, metadata.points, &nodes, points, "points")?;
+            agree(
+                &metadata.source,
+                metadata.width,
+                &nodes,
+                u64::from(graph.dims - u32::from(is_lifted)),
+                "dimensions",
+            )?;
+        }
+        let lifted_by = is_lifted.then(|| greatest_length(&Source::open(&paths.norm)?)).transpose()?;
+
+        let told = settle("dtype", element, metadata.as_ref().map(|metadata| (metadata.element, &metadata.source)))?;
+        let (element, degree) = element_of(told, &graph, &codebook, [&nodes, &codes, &pivots])?;
+        let entries = Source::optional(&paths.entries)?.map(|source| entry_points(&source, &graph)).transpose()?;
+        let entries = entries.unwrap_or_else(|| vec![graph.medoid]);
+        Ok(Self { paths, nodes, graph, codebook, element, metric, degree, entries, lifted_by })
+    }
+
+    /// The dimensions of a query.
+    pub(super) fn width(&self) -> u32 {
+        self.graph.dims - u32::from(self.lifted_by.is_some())
+    }
+}
+
+impl Metadata {
+    fn read(source: Source) -> Result<Self> {
+        let words = source.words(0, 4, "its four numbers")?;
+        match (Element::ALL.get(words[0] as usize), Metric::ALL.get(words[1] as usize)) {
+            (Some(&element), Some(&metric)) => Ok(Self { source, element, metric, points: words[2], width: words[3] }),
+            _ => Err(source.malformed(format!("it is damaged: it names dtype {} and metric {}", words[0], words[1]))),
+        }
+    }
+}
+
+fn agree(source: &Source, own: u64, other: &Source, theirs: u64, what: &str) -> Result<()> {
+    if own == theirs {
+        return Ok(());
+    }
+    let other = other.path.display();
+    Err(source.malformed(format!("it has {own} {what}, and {other} has {theirs}: they are not of the same index")))
+}
+
+/// What the caller gave or a file says, unless they differ.
+fn settle<T: PartialEq + std::fmt::Display>(
+    what: &str,
+    given: Option<T>,
+    told: Option<(T, &Source)>,
+) -> Result<Option<T>> {
+    match (given, told) {
+        (Some(given), Some((told, source))) if given != told => {
+            Err(Error::invalid(format!("the index was built with the {what} {told}, not {given}")).on(&source.path))
+        }
+        (given, told) => Ok(given.or(told.map(|(told, _)| told))),
+    }
+}
+
+fn greatest_length(source: &Source) -> Result<f32> {
+    match source.matrix(0, "the norm", f32::from_le_bytes)?.0[..] {
+        [length] if length.is_finite() && length > 0.0 => Ok(length),
+        _ => Err(source.malformed("it is damaged: it should hold one positive number")),
+    }
+}
+
+fn entry_points(source: &Source, graph: &Graph) -> Result<Vec<u32>> {
+    let (entries, ..) = source.matrix(0, "the entry points", u32::from_le_bytes)?;
+    match entries.iter().max() {
+        Some(&last) if last < graph.points => Ok(entries),
+        Some(last) => Err(source.malformed(format!(
+            "the entry point {last} is out of range: the index has {} points, so the file is not of this index",
+            graph.points
+        ))),
+        None => Err(source.malformed("it is damaged: it holds no entry point")),
+    }
+}
+
+/// The type under which a sample of the vectors gives their codes, and the degree that follows from it.
+///
+/// The nodes' file does not record its type, and nothing else would show codes that come from another build.
+fn element_of(
+    told: Option<Element>,
+    graph: &Graph,
+    codebook: &Codebook,
+    [nodes, codes, pivots]: [&Source; 3],
+) -> Result<(Element, u32)> {
+    let mut scores: Vec<_> =
+        Element::ALL.into_iter().filter_map(|element| Some((element, graph.degree(element)?, 0))).collect();
+    let chunks = (0..codebook.chunks()).step_by(codebook.chunks().div_ceil(SAMPLED_CHUNKS));
+    for point in (0..SAMPLED_POINTS).map(|part| u64::from(graph.points) * part / SAMPLED_POINTS) {
+        let node = nodes.read(graph.address_of(point as u32), graph.node_bytes.into(), "a node")?;
+        let code_bytes = codebook.chunks() as u64;
+        let code = codes.read(MATRIX_HEADER_BYTES + point * code_bytes, code_bytes, "a code")?;
+        for (element, _, score) in &mut scores {
+            let vector = element.decode(&node[..graph.dims as usize * element.bytes() as usize]);
+            *score += chunks.clone().filter(|&chunk| codebook.encodes(chunk, code[chunk], &vector)).count();
+        }
+    }
+    let best = scores.iter().map(|&(.., score)| score).max().unwrap_or(0);
+    let enough = (SAMPLED_POINTS as usize * chunks.len() * 3 / 4).max(best * 19 / 20);
+    scores.retain(|&(.., score)| score >= enough);
+    let fitting = scores.iter().map(|(element, ..)| element.name()).collect::<Vec<_>>().join(" or ");
+    let problem = match (told, &scores[..]) {
+        (_, []) => {
+            let (codes, pivots) = (codes.path.display(), pivots.path.display());
+            let causes = "they are not of the same index, or one of them is damaged";
+            return Err(nodes.malformed(format!("its vectors and {pivots} do not give the codes in {codes}: {causes}")));
+        }
+        (None, &[(element, degree, _)]) => return Ok((element, degree)),
+        (None, _) => format!("the index's files do not say whether it holds {fitting}: give the dtype"),
+        (Some(told), _) => match scores.iter().find(|(element, ..)| *element == told) {
+            Some(&(element, degree, _)) => return Ok((element, degree)),
+            None => format!("its vectors are {fitting}, not {told}"),
+        },
+    };
+    Err(Error::invalid(problem).on(&nodes.path))
+}

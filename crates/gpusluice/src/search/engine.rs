@@ -1,0 +1,201 @@
+//! Runs a batch of queries in one launch. Arrays that the kernel cannot reach pass through pinned staging, which it
+//! reads and writes in place, so a small search needs no copy of the driver's.
+
+use std::ops::Range;
+
+use gpusluice_device::{Grid, Pinned, retire};
+
+use super::diskann::Source;
+use super::job::{Hop, Job, POOL_BYTES, Report, SEARCH, STEP, Step, WIDEST_BEAM};
+use super::resident::Resident;
+use super::{Search, diskann::Graph};
+use crate::{Buffer, Device, Memory, Place, Result, Stream, Volume};
+
+const MOST_STAGING: usize = 32 << 20;
+const MOST_SCRATCH: u64 = 512 << 20;
+const THREADS: u32 = 128;
+/// As many as shared memory allows.
+const BLOCKS_A_PROCESSOR: u32 = 5;
+/// Up to this many queries, a search waits for latency and not for bandwidth.
+const FEW: u32 = 64;
+/// Each of a few queries has a multiprocessor to itself. No kernel has too many registers for this many threads.
+const THREADS_FOR_FEW: u32 = 256;
+/// Up to this many queries leave the link idle, so the cache would only lengthen each hop on a mapping.
+const VERY_FEW: u32 = 16;
+
+/// Who reads the nodes.
+#[derive(Clone, Copy)]
+pub(super) enum Reader<'a> {
+    Kernel,
+    /// Between launches, one query at a time.
+    Host(&'a Source, &'a Graph),
+}
+
+/// A search's queries, ids and distances, each with the bytes that one query has of it.
+pub(super) type Arrays<'a> = [(&'a Buffer<'a>, usize); 3];
+
+pub(super) struct Engine {
+    resident: Resident,
+    stream: Stream,
+    is_queued: bool,
+    next_query: Memory,
+    staging: Pinned,
+    scratch: Memory,
+}
+
+impl Engine {
+    pub(super) fn new(resident: Resident, volume: &Volume) -> Result<Self> {
+        let device = volume.device();
+        device.preload(&SEARCH)?;
+        Ok(Self {
+            resident,
+            stream: Stream::new(device)?,
+            is_queued: !volume.is_mapped(),
+            next_query: Memory::new(device, 4)?,
+            staging: Pinned::new(device, 64 << 10)?,
+            scratch: Memory::new(device, 0)?,
+        })
+    }
+
+    /// How many queries go into one launch.
+    pub(super) fn batch(&self, arrays: Arrays<'_>, reader: Reader<'_>) -> usize {
+        let each = size_of::<Report>() + arrays.iter().map(|(_, bytes)| bytes).sum::<usize>();
+        let most = match (reader, self.stream.device()) {
+            (Reader::Host(..), _) => 1,
+            // So that progress shows.
+            (Reader::Kernel, Device::Cpu) => 256 * Device::Cpu.processors() as usize,
+            (Reader::Kernel, _) => usize::MAX,
+        };
+        (MOST_STAGING / each).clamp(1, most)
+    }
+
+    /// Searches the queries `part`, and gives their reports.
+    pub(super) fn run(
+        &mut self,
+        volume: &Volume,
+        search: Search,
+        arrays: Arrays<'_>,
+        part: Range<usize>,
+        reader: Reader<'_>,
+    ) -> Result<&[Report]> {
+        let device = self.stream.device();
+        let mut job = Job::plan(self.resident.index, search, matches!(reader, Reader::Kernel));
+        let mut end = part.len() * size_of::<Report>();
+        let mut stage = |bytes: usize| {
+            let at = end.next_multiple_of(16);
+            end = at + bytes;
+            at
+        };
+        let spans = arrays.map(|(buffer, each)| {
+            let (address, len) = (buffer.address() + (part.start * each) as u64, part.len() * each);
+            let is_reached = buffer.place().device() == device && address.is_multiple_of(8);
+            Span { place: buffer.place(), address, len, staged: (!is_reached).then(|| stage(len)) }
+        });
+        let hop = matches!(reader, Reader::Host(..))
+            .then(|| (stage(size_of::<Hop>()), stage((job.beam * job.node_stride) as usize)));
+        if self.staging.bytes() < end {
+            retire(std::mem::replace(&mut self.staging, Pinned::new(device, end.next_power_of_two())?));
+        }
+
+        let resident = device.processors() * if device == Device::Cpu { 1 } else { BLOCKS_A_PROCESSOR };
+        let blocks = (MOST_SCRATCH / job.scratch_stride.max(1)).clamp(1, part.len().min(resident as usize) as u64);
+        let scratch = (blocks * job.scratch_stride + hop.map_or(0, |_| POOL_BYTES)) as usize;
+        if self.scratch.len() < scratch {
+            retire(std::mem::replace(&mut self.scratch, Memory::new(device, scratch)?));
+        }
+        let threads = if part.len() <= FEW as usize { THREADS_FOR_FEW } else { THREADS };
+        let grid = Grid { blocks: blocks as u32, threads: if device == Device::Cpu { 1 } else { threads } };
+
+        let staged = |at: usize| self.staging.address() + at as u64;
+        [job.queries, job.ids, job.distances] = spans.map(|span| span.staged.map_or(span.address, staged));
+        (job.volume, job.count, job.reports) = (volume.handle(), part.len() as u32, staged(0));
+        (job.next_query, job.scratch) = (self.next_query.address(), self.scratch.address());
+        spans[0].exchange(&self.staging, Toward::Staging)?;
+        match (reader, hop) {
+            (Reader::Host(nodes, graph), Some(places)) => self.step_through(job, grid, nodes, graph, places)?,
+            _ => self.launch(job, grid)?,
+        }
+        spans[1..].iter().try_for_each(|span| span.exchange(&self.staging, Toward::Buffer))?;
+        // SAFETY: the staging starts with them, and the kernel that wrote them has ended.
+        Ok(unsafe { std::slice::from_raw_parts(self.staging.as_ptr().cast(), part.len()) })
+    }
+
+    fn launch(&self, mut job: Job, grid: Grid) -> Result<()> {
+        // A mapping is fetched by the thread that asks, so a prefetch would hide nothing. Guesses at the next hop cost
+        // reads, which only a search of few queries has to spare.
+        if self.is_queued {
+            job.prefetched = (job.beam * if job.count <= FEW { 2 } else { 1 }).min(WIDEST_BEAM as u32);
+        }
+        job.uncached = (job.count <= VERY_FEW && self.stream.device() != Device::Cpu).into();
+        // SAFETY: the kernel's parameters, and memory that is ours or borrowed until it has ended.
+        unsafe {
+            if job.count > grid.blocks {
+                self.stream.fill(job.next_query, 0, 4)?;
+            }
+            self.stream.launch(&SEARCH, grid, job)?;
+        }
+        Ok(if job.count <= FEW { self.stream.spin() } else { self.stream.synchronize() }?)
+    }
+
+    /// `places` are where in the staging the kernel leaves its picks, and finds their nodes.
+    fn step_through(&self, job: Job, grid: Grid, nodes: &Source, graph: &Graph, places: (usize, usize)) -> Result<()> {
+        let [hop, staged] = [places.0, places.1].map(|at| self.staging.address() + at as u64);
+        let mut step = Step { job, hop, staged, saved: job.scratch + job.scratch_stride, resumes: 0 };
+        loop {
+            // SAFETY: as in `launch`. The staging has room for the picks and for a beam of nodes, and is touched only
+            // while no kernel runs.
+            let (hop, slots) = unsafe {
+                self.stream.launch(&STEP, grid, step)?;
+                self.stream.spin()?;
+                let [hop, slots] = [places.0, places.1].map(|at| self.staging.as_ptr().add(at));
+                (&*hop.cast::<Hop>(), std::slice::from_raw_parts_mut(slots, (job.beam * job.node_stride) as usize))
+            };
+            if hop.picked == 0 {
+                return Ok(());
+            }
+            for (&node, slot) in hop.nodes.iter().take(hop.picked as usize).zip(slots.chunks_mut(job.node_stride as _))
+            {
+                let address = graph.address_of(node);
+                nodes.read_into(&mut slot[address as usize % 16..][..graph.node_bytes as usize], address)?;
+            }
+            step.resumes = 1;
+        }
+    }
+}
+
+/// One launch's part of an array.
+#[derive(Clone, Copy)]
+struct Span {
+    place: Place,
+    address: u64,
+    len: usize,
+    staged: Option<usize>,
+}
+
+enum Toward {
+    Staging,
+    Buffer,
+}
+
+impl Span {
+    fn exchange(self, staging: &Pinned, toward: Toward) -> Result<()> {
+        let Some(at) = self.staged else { return Ok(()) };
+        let staged = staging.as_ptr() as u64 + at as u64;
+        let (to, from) = match toward {
+            Toward::Staging => (staged, self.address),
+            Toward::Buffer => (self.address, staged),
+        };
+        // SAFETY: the staging was sized for the span, whose buffer is borrowed, and writable where it is written.
+        unsafe {
+            match self.place.device() {
+                Device::Cpu => std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, self.len),
+                gpu => {
+                    let stream = Stream::default_of(gpu);
+                    stream.copy(to, from, self.len)?;
+                    stream.synchronize()?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
