@@ -13,10 +13,11 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from benchmarks import broker, bulk, checkpoint, gather, kv, report, search, volume
+from benchmarks import broker, bulk, checkpoint, dropin, gather, kv, report, search, volume
 from benchmarks.rig import Rig
 
-ROWS = {row.name: row for family in (bulk, gather, broker, volume, checkpoint, kv, search) for row in family.ROWS}
+FAMILIES = (bulk, gather, broker, volume, dropin, checkpoint, kv, search)
+ROWS = {row.name: row for family in FAMILIES for row in family.ROWS}
 
 
 def parse() -> argparse.Namespace:

@@ -15,8 +15,8 @@ from benchmarks.rig import Rig
 
 # libcufile registers no file unless udev describes its disk. This describes it to one process, in a mount namespace.
 WITH_UDEV = """mount -t tmpfs tmpfs /run && mkdir -p /run/udev/data &&
-printf 'I:1\\nE:ID_FS_USAGE=filesystem\\nE:ID_FS_TYPE=%s\\n' "$(findmnt -fno FSTYPE -T "$2" || echo ext4)" \
->"/run/udev/data/$0" && exec "$@"
+printf 'I:1\\nE:ID_FS_USAGE=filesystem\\nE:ID_FS_TYPE=%s\\n' "$(findmnt -fno FSTYPE -T "$1" || echo ext4)" \
+>"/run/udev/data/$0" && shift && exec "$@"
 """
 
 
@@ -42,44 +42,59 @@ def kvikio_threads(count: int | None) -> Iterator[None]:
             yield
 
 
-def _cufile_flags() -> list[str] | None:
-    """How to build against libcufile from NVIDIA's wheels, or else from the CUDA toolkit."""
+def nvidia_file(pattern: str) -> Path | None:
+    """A file from NVIDIA's wheels, or else from the CUDA toolkit."""
     wheels = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*"))]
     roots = [*wheels, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
-    found = [
-        next((path for root in roots for path in root.glob(pattern)), None)
-        for pattern in ("include/cufile.h", "include/cuda.h", "lib*/libcufile.so.0")
-    ]
-    header, cuda, library = found
-    if not (header and cuda and library):
-        return None
-    return [f"-I{header.parent}", f"-I{cuda.parent}", str(library), f"-Wl,-rpath,{library.parent}", "-ldl"]
+    return next((path for root in roots for path in root.glob(pattern)), None)
+
+
+def with_udev(path: Path) -> list[str]:
+    """What to put before a command so that libcufile takes the files on the disk of `path`."""
+    if Path("/run/udev/data").is_dir():
+        return []
+    disk = f"b{os.major(path.stat().st_dev)}:{os.minor(path.stat().st_dev)}"
+    return ["unshare", "-m" if os.geteuid() == 0 else "-rm", "sh", "-c", WITH_UDEV, disk, str(path)]
 
 
 @contextmanager
-def cufile_batch(rig: Rig, path: Path, size: int) -> Iterator[Callable[[Any], Sample] | None]:
-    """Gives a function that has cuFile's batch calls read and verify `size` bytes at each of some offsets."""
-    if not (rig.on_gpu and (flags := _cufile_flags())):
-        print("cuFile's batch needs a GPU, libcufile and its header", flush=True)
-        yield None
-        return
-    command = [str(rig.compile("cufile_batch", *flags)), str(path), str(size)]
-    disk = f"b{os.major(path.stat().st_dev)}:{os.minor(path.stat().st_dev)}"
-    if not Path("/run/udev/data").is_dir():
-        command = ["unshare", "-m" if os.geteuid() == 0 else "-rm", "sh", "-c", WITH_UDEV, disk, *command]
-    offsets_file = rig.folder / "offsets.bin"
-    # It leaves its log in the working folder.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=rig.folder) as child:
+def timing_child(command: list[str], folder: Path) -> Iterator[Callable[[str], Sample]]:
+    """Runs a program that answers each line of its input with `seconds S`. libcufile leaves its log in `folder`."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder) as child:
 
-        def read(offsets: Any) -> Sample:
+        def ask(request: str) -> Sample:
             assert child.stdin
             assert child.stdout
-            offsets.astype("<i8").tofile(offsets_file)
             with suppress(BrokenPipeError):
-                os.write(child.stdin.fileno(), bytes(offsets_file) + b"\n")
+                os.write(child.stdin.fileno(), os.fsencode(request) + b"\n")
             for line in child.stdout:
                 if line.startswith("seconds "):
                     return Sample(float(line.split()[1]))
-            raise RuntimeError(f"cufile_batch ended with status {child.wait()}")
+            raise RuntimeError(f"the program ended with status {child.wait()}")
+
+        yield ask
+
+
+@contextmanager
+def cufile_batch(
+    rig: Rig, path: Path, size: int, through: list[str] | None = None
+) -> Iterator[Callable[[Any], Sample] | None]:
+    """Gives a function that has cuFile's batch calls read and verify `size` bytes at each of some offsets.
+
+    The program is linked against NVIDIA's library. `through` is a command that starts it.
+    """
+    header, cuda, library = map(nvidia_file, ("include/cufile.h", "include/cuda.h", "lib*/libcufile.so.0"))
+    if not (rig.on_gpu and header and cuda and library):
+        print("cuFile's batch needs a GPU, libcufile and its header", flush=True)
+        yield None
+        return
+    flags = [f"-I{header.parent}", f"-I{cuda.parent}", str(library), f"-Wl,-rpath,{library.parent}", "-ldl"]
+    command = [*(through or with_udev(path)), str(rig.compile("cufile_batch", *flags)), str(path), str(size)]
+    offsets_file = rig.folder / "offsets.bin"
+    with timing_child(command, rig.folder) as ask:
+
+        def read(offsets: Any) -> Sample:
+            offsets.astype("<i8").tofile(offsets_file)
+            return ask(str(offsets_file))
 
         yield read

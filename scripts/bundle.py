@@ -56,6 +56,13 @@ def pack_wheel(libraries: dict[str, str], command: Path, folder: Path) -> None:
         run(sys.executable, "-m", "wheel", "pack", tree, "--dest-dir", folder)
 
 
+def build_diskann() -> Path:
+    """The peer of the search rows. Cargo reads its settings from the working folder."""
+    crate = ROOT / "benchmarks/diskann"
+    run("env", f"--chdir={crate}", "cargo", "build", "--release", "--locked", "--target-dir=target")
+    return crate / "target/release/diskann-peer"
+
+
 def fetch_peers(python: str, folder: Path) -> None:
     # pip matches these exactly.
     platforms = [f"--platform=manylinux{glibc}_{platform.machine()}" for glibc in ("2014", "_2_24", "_2_27", "_2_28")]
@@ -92,6 +99,7 @@ def main() -> None:
         elif artifact["executable"]:
             copy(artifact["executable"], bundle / ("examples" if kind == "example" else "bin") / name)
     pack_wheel(libraries, bundle / "bin/gpusluice", bundle / "wheels")
+    copy(build_diskann(), bundle / "bin/diskann-peer")
     fetch_peers(arguments.python, bundle / "wheels")
     print(f"{bundle}: {sum(path.stat().st_size for path in bundle.rglob('*')) / 2**20:.0f} MiB")
 

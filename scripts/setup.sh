@@ -65,6 +65,12 @@ need_torch() {
     python -m pip install --quiet --requirement "$root/scripts/requirements-models.txt"
 }
 
+# NVIDIA's header and libraries, and KvikIO, which the stand-ins are tested against.
+want_peers() {
+    python -m pip install --quiet --no-deps --requirement "$root/tests/peers.txt" ||
+        echo "The tests against NVIDIA's libcufile and KvikIO will skip." >&2
+}
+
 # PyG's NeighborLoader needs a compiled sampler. conda-forge has one for an older torch, so it gets a Python of its own.
 want_neighbour_sampler() {
     local base=$root/.cache/pyg pinned

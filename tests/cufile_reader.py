@@ -1,4 +1,4 @@
-"""cufile_reader.py LIBRARY FILE CALLS [THEN]: dlopens a libcufile, reads and checks CALLS MiB, and runs the code THEN."""
+"""cufile_reader.py LIBRARY FILE CALLS [THEN]: dlopens a libcufile, reads and checks CALLS MiB, and runs THEN."""
 
 import ctypes
 import os

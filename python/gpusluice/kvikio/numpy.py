@@ -16,7 +16,7 @@ def _path_of(file: Any) -> Any:
 def fromfile(
     file: Any, dtype: Any = float, count: int = -1, sep: str = "", offset: int = 0, *, like: Any = None
 ) -> Any:
-    """Up to `count` items from `offset` in a file, which is a path or has a `name`, as an array of the kind of `like`."""
+    """Up to `count` items from `offset` in a file, which is a path or has a `name`, in an array like `like`."""
     import numpy
 
     if sep:
