@@ -1,7 +1,7 @@
 """kvikio_calls.py PACKAGE ARRAYS: makes seeded calls on a KvikIO in the working folder, and prints what each did.
 
-It leaves out what KvikIO leaves undefined: overrunning a buffer, filling a read-only one, and the contents of a buffer
-after a failed read.
+It leaves out what KvikIO leaves undefined: overrunning a buffer, filling a read-only one, the contents of a buffer after
+a failed read, and a future that has given its count.
 """
 
 import importlib
@@ -127,7 +127,7 @@ opened(path).raw_read(bytearray(9))
 opened(path).read(columns := xp.zeros((4, 5), "u4", order="F")), digest(columns)
 opened(path).read(scalar := xp.zeros((), "u8")), digest(scalar)
 fresh("w").write(b"bytes"), digest(out)
-(future := opened(path).pread(buf)).get(), future.done()
+(future := opened(path).pread(buf)).done() in (False, True), future.get()
 Mmap("missing")
 Mmap(out, "w")
 Mmap(path, "a")

@@ -19,7 +19,7 @@ def test_the_same_calls_give_what_kvikio_gives(arrays, tmp_path):
     need_kvikio()
     if arrays == "cupy":
         require_gpu()
-    env = {**os.environ, "KVIKIO_COMPAT_MODE": "on", "KVIKIO_NTHREADS": "2", "KVIKIO_BOUNCE_BUFFER_SIZE": "1048576"}
+    env = {**os.environ, "KVIKIO_COMPAT_MODE": "on", "KVIKIO_NTHREADS": "2", "KVIKIO_BOUNCE_BUFFER_SIZE": "8388608"}
     env |= pretended_cuda(tmp_path) if arrays == "numpy" else {}
     printed = {}
     for package in ("kvikio", "gpusluice.kvikio"):

@@ -23,7 +23,10 @@ def real(tmp_path_factory):
     library = double(tmp_path_factory.mktemp("double"))
     library.with_name("libcufile.so").symlink_to(library.name)
     shutil.copy(library, library.with_name("libcufile-1a2b3c4d.so.1.15.1"))
-    return library
+    # Under `run` the library has no other caller.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOUBLE_ALONE", "1")
+        yield library
 
 
 def reader(library, path, calls=8, then=""):
@@ -83,7 +86,7 @@ def test_watching_gives_only_the_legs_that_the_counters_prove(real, path, routes
 
 BATCH_AND_STREAM = """
 words, batch, count = ctypes.c_int64, ctypes.c_void_p(), ctypes.c_uint(3)
-entries = [word for i in range(3) for word in (1, ctypes.addressof(memory), 0, 512 * i, 512, handle.value, 0, i)]
+entries = [word for i in range(3) for word in (1, ctypes.addressof(memory) + 512 * i, 0, 0, 512, handle.value, 0, i)]
 assert cufile.cuFileBatchIOSetUp(ctypes.byref(batch), 3) == 0
 assert cufile.cuFileBatchIOSubmit(batch, 3, (words * 24)(*entries), 0) == 0
 assert cufile.cuFileBatchIOGetStatus(batch, 3, ctypes.byref(count), (words * 9)(), None) == 0

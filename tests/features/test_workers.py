@@ -46,6 +46,7 @@ def test_a_table_starts_cuda_only_when_it_is_used(driver, file, tmp_path):
         source = """extern "C" { static int started;
             int cuInit() { return started = 1, 100; }
             int cuCtxGetDevice() { return started ? 201 : 3; }
+            int cuCtxGetCurrent() { return 3; }
             int cuDriverGetVersion() { return 0; }
             int cuGetErrorString() { return 1; } }"""
         build = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]

@@ -5,7 +5,7 @@ use std::ffi::c_uint;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpusluice::{Buffer, Device, DeviceChoice, Error, Job, LateCall, Place, Receipt, Stream};
+use gpusluice::{Buffer, Device, DeviceChoice, Error, File, Job, LateCall, Place, Receipt, Stream};
 use gpusluice_run::Busy;
 use parking_lot::Mutex;
 
@@ -115,11 +115,11 @@ pub(crate) unsafe fn queue(
     }
     background::finish_at_exit();
     let (file, most) = (handle.file.clone(), extent.0.get() as u64);
+    // A write that the descriptor forbids moves nothing, and its refusal belongs in its result.
+    let writes = direction == Direction::Write && handle.admit(direction).is_ok();
     let call = Call { handle, direction, region, extent, result, refusal: None, busy: None };
-    let job = match direction {
-        Direction::Read => file.read_late(call, region.place, most, &stream),
-        Direction::Write => file.write_late(call, region.place, most, &stream),
-    }?;
+    let queue = if writes { File::write_late } else { File::read_late };
+    let job = queue(&file, call, region.place, most, &stream)?;
     if on == 0 {
         // cuFile's calls on the null stream block. The result holds any failure.
         let _ = job.wait();

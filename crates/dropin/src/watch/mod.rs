@@ -5,7 +5,9 @@ mod files;
 mod stream;
 mod window;
 
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Once, OnceLock};
 use std::time::Instant;
 
 use gpusluice::Error;
@@ -28,13 +30,29 @@ pub(crate) fn library() -> Result<&'static Library> {
         let path =
             crate::audit::displaced().ok_or("there is no real libcufile to watch; name it in GPUSLUICE_LIBCUFILE");
         let library = path.map_err(String::from).and_then(|path| Library::load(&path));
-        library.inspect(Library::start_counting).inspect_err(|cause| complain(format_args!("{cause}")))
+        library.inspect(count_until_exit).inspect_err(|cause| complain(format_args!("{cause}")))
     });
     library.as_ref().map_err(|cause| Code::DriverNotOpen.because(Error::invalid(cause)))
 }
 
+/// Exit handlers run last first, and ours must precede CUDA's, so it is set again whenever CUDA may have started.
+fn count_until_exit(counter: &Library) {
+    extern "C" fn stop_counting() {
+        static ONCE: Once = Once::new();
+        ONCE.call_once(|| library().iter().for_each(|library| library.stop_counting()));
+    }
+    static HANDLERS: AtomicUsize = AtomicUsize::new(0);
+    counter.start_counting();
+    // A library without counters comes here at every call.
+    if HANDLERS.fetch_add(1, Relaxed) < 16 {
+        // SAFETY: neither library is ever unloaded.
+        unsafe { libc::atexit(stop_counting) };
+    }
+}
+
 pub(crate) fn opening(real: impl FnOnce() -> Status) -> Status {
     let status = real();
+    library().into_iter().for_each(count_until_exit);
     window::expect_new_driver();
     status
 }

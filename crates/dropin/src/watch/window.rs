@@ -3,9 +3,9 @@
 //! Its counters are the whole process's, so they are read when a first call begins and when the last in flight ends. A
 //! call goes into the ledger at once as `cufile-unproven`, where a crash would leave it, and gets its route then.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use gpusluice::cufile::{Counts, Snapshot, Tasks};
@@ -50,15 +50,9 @@ pub(super) fn expect_new_driver() {
 }
 
 fn snapshot() -> Option<Snapshot> {
-    extern "C" fn stop_counting() {
-        super::library().iter().for_each(|library| library.stop_counting());
-    }
-    static AT_EXIT: Once = Once::new();
     let library = super::library().ok()?;
     if !IS_COUNTING.load(Relaxed) {
-        library.start_counting();
-        // SAFETY: neither library is ever unloaded.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(stop_counting) });
+        super::count_until_exit(library);
     }
     let snapshot = library.snapshot();
     IS_COUNTING.store(snapshot.is_some(), Relaxed);
