@@ -106,7 +106,7 @@ CuFile(3)
 [fresh(flags).open_flags() for flags in ("r", "r+", "w", "w+", "rb+")]
 [fresh(flags) and out.stat().st_size for flags in ("r", "r+", "w", "w+")]
 opened("new.bin", "w").write(buf), digest(Path("new.bin"))
-os.pread(opened(path).fileno(), 5, 9), opened(path).closed, opened(path).is_direct_io_supported()
+open(opened(path).fileno(), "rb", closefd=False).read(5), opened(path).closed, opened(path).is_direct_io_supported()
 fresh("w").read(buf)
 closed(opened(path)).read(buf)
 closed(opened(path)).pread(buf).get()

@@ -99,6 +99,7 @@ Status cuFileHandleRegister(void **file, Descriptor *descriptor) {
     int code;
     if (sscanf(fault(), "file=%d", &code) == 1) return complain(code, "no such volume");
     if (descriptor->kind != 1) return (Status){5022, 0};
+    users = users ?: 1;
     *file = (void *)(intptr_t)descriptor->handle.fd;
     return OK;
 }
