@@ -5,6 +5,7 @@ As a program, this is D1's: for each line of its input, it reads the bulk file w
 
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,16 +24,19 @@ def kvikio_on_one_thread(rig: Rig) -> Result:
     path, series = bulk.warm_file(rig), {}
     if rig.on_gpu and peers.kvikio():
         search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        settings = ["KVIKIO_COMPAT_MODE=OFF", "KVIKIO_NTHREADS=1", "CUFILE_FORCE_COMPAT_MODE=true"]
+        settings = ["KVIKIO_COMPAT_MODE=OFF", "KVIKIO_NTHREADS=1"]
         program = ["env", f"PYTHONPATH={search}", *settings, sys.executable, "-m", __name__, str(rig.scale)]
         with (
             peers.timing_child([*RUN, *program], rig.folder) as ours,
             peers.timing_child([*peers.with_udev(path), *program], rig.folder) as theirs,
         ):
-            # Each library sets itself up in its first call.
-            for ask in (theirs, ours):
-                ask("")
-            series = in_turn(rig.rounds, {US: lambda _: ours(""), REAL: lambda _: theirs("")})
+
+            def turn(ask: Callable[[str], Sample], _: int) -> Sample:
+                bulk.warm_file(rig)
+                return ask("")
+
+            # The peer goes first, so that its start does not overlap our turn.
+            series = in_turn(rig.rounds, {REAL: partial(turn, theirs), US: partial(turn, ours)})
     result = Result(series, len(rig.truth))
     result.speed(REAL, floor=3, aim=10)
     return result

@@ -158,7 +158,9 @@ kvikio.get_page_cache_info(path, -1)
 kvikio.drop_file_page_cache("missing")
 kvikio.drop_file_page_cache([])
 kvikio.drop_file_page_cache(out), kvikio.get_page_cache_info(out)
-kvikio.memory_register(np.zeros(9)), kvikio.memory_deregister(np.zeros(9))
+kvikio.memory_register(np.zeros(9))
+kvikio.memory_deregister(np.zeros(9))
+kvikio.memory_register(buf), kvikio.memory_deregister(buf)
 [defaults.get(key) for key in ("compat_mode", "num_threads", "thread_pool_nthreads", "task_size", "gds_threshold")]
 [defaults.get(key) for key in ("bounce_buffer_size", "auto_direct_io_read", "auto_direct_io_write")]
 [defaults.get(key) for key in ("http_max_attempts", "http_status_codes", "http_timeout", "remote_io_backend")]

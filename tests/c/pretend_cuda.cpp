@@ -19,7 +19,10 @@ int cuPointerGetAttributes(unsigned count, int* attributes, void** values, uintp
     return 0;
 }
 
-int cuMemGetAddressRange_v2(uintptr_t* base, size_t* size, uintptr_t at) { return *base = at, *size = 1ul << 40, 0; }
+int cuMemGetAddressRange_v2(uintptr_t* base, size_t* size, uintptr_t at) {
+    return *base = at, *size = 1ul << 40, getenv("PRETEND_DEVICE_MEMORY") ? 0 : NOT_SUPPORTED;
+}
+
 int cuDriverGetVersion(int* version) { return *version = 11000, 0; }
 int cuGetErrorName(int, const char** name) { return *name = "pretended", 0; }
 int cuGetErrorString(int, const char** text) { return *text = "pretended", 0; }

@@ -96,6 +96,7 @@ def context_reset(folder, data):
     assert cuda.cuInit(0) == 0
     kept.extend(gs.open(folder / "data.bin", route=route) for route in ("mapped", "buffered"))
     table = gs.Table(folder / "data.bin", row_bytes=512, device="cuda")
+    assert np.array_equal(table[0], data[:512])
     for _ in range(2):
         for file in kept:
             check_reads(file)

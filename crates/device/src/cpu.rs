@@ -103,8 +103,10 @@ pub(crate) unsafe fn run_grid(queue: &Queue, kernel: &Kernel, parameters: usize,
     };
     std::thread::scope(|scope| {
         let spawn = |block| std::thread::Builder::new().spawn_scoped(scope, move || run(block));
-        let left: Vec<u32> = (0..blocks).filter(|&block| block == 0 || spawn(block).is_err()).collect();
-        left.into_iter().for_each(run);
+        let threads: Vec<_> = (0..blocks).map(|block| (block > 0).then(|| spawn(block).ok()).flatten()).collect();
+        (0..blocks).zip(&threads).filter(|(_, thread)| thread.is_none()).for_each(|(block, _)| run(block));
+        // ThreadSanitizer sees a join, and does not see the scope's own wait.
+        threads.into_iter().flatten().for_each(|thread| _ = thread.join());
     });
 }
 

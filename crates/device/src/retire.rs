@@ -6,15 +6,15 @@
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 
 use crate::PerProcess;
 
 #[derive(Default)]
 struct Retired {
     waiting: Mutex<Vec<Box<dyn Send>>>,
-    /// Held while resources are dropped, which is slow, so that retiring never waits for it.
-    releasing: Mutex<()>,
+    /// Held while resources are dropped, which is slow, so that retiring never waits for it. A drop may release too.
+    releasing: ReentrantMutex<()>,
 }
 
 static RETIRED: PerProcess<Retired> = PerProcess::new();

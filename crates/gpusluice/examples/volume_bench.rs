@@ -119,7 +119,7 @@ impl Bench<'_> {
 
     fn idle(&self) -> Outcome {
         let bare = share_of_a_core(|| std::thread::sleep(Duration::from_millis(300)));
-        let waking = share_of_a_core(|| (0..200).for_each(|_| std::thread::sleep(Duration::from_micros(1780))));
+        let waking = share_of_a_core(|| (0..200).for_each(|_| std::thread::sleep(Duration::from_micros(1650))));
         println!(
             "with no volume: {:.2}% of a core, and {:.2}% for a thread that only wakes as often",
             bare * 100.0,

@@ -47,7 +47,7 @@ impl Save {
         let target = match follow(path)? {
             Destination::Path(target) => target,
             Destination::Descriptor(descriptor) => {
-                // SAFETY: /proc has just listed it, and it is only duplicated.
+                // SAFETY: it is standard output or /proc has just listed it, and it is only duplicated.
                 return Ok(stream(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into()));
             }
         };
@@ -188,6 +188,10 @@ enum Destination {
 
 /// Follows symbolic links, even to a file that does not exist yet.
 fn follow(path: &Path) -> io::Result<Destination> {
+    // A bare /dev may lack the link.
+    if path == Path::new("/dev/stdout") {
+        return Ok(Destination::Descriptor(1));
+    }
     let descriptors = Path::new("/proc/self/fd").canonicalize().ok();
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {

@@ -10,11 +10,12 @@ __all__ = ["bounce_buffer_free", "memory_deregister", "memory_register"]
 
 
 def memory_register(buf: Any) -> None:
-    bytes_of(buf)
+    if not bytes_of(buf).is_on_gpu:
+        raise RuntimeError("only GPU memory is registered, and this is the host's")
 
 
 def memory_deregister(buf: Any) -> None:
-    bytes_of(buf)
+    memory_register(buf)
 
 
 def bounce_buffer_free() -> int:

@@ -140,7 +140,8 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
 }
 
 // Takes the completions that have arrived, one for each lane, unless another team is doing so. Returns the lane's slot.
-GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, Answer& answer) {
+// An empty ring is looked at `looks` times, since taking the lock anew costs about as much as a look.
+GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, u32 looks, Answer& answer) {
     Queue& queue = state.queues[index];
     u32 cursor = 0, due = 0;
     if (team.leads()) {
@@ -155,15 +156,18 @@ GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, 
     team.sync();
 
     const u32 position = Cursor::index(cursor) + team.rank();
+    // Worked out once, because each look empties the L1 cache.
+    const auto* place = &queue.completions[wrapped(state, position)];
+    const u32 old_phase = Cursor::upper(cursor) ^ (position >= state.depth);
     Completion entry{};
     u32 arrived;
     // An empty poll reads one entry, so that polling leaves the link to the data.
-    for (u32 width = least(due, 1u);; width = due) {
-        if (team.rank() < width) entry = Completion::at(&queue.completions[wrapped(state, position)]);
-        const bool is_new = team.rank() < width && entry.phase() != (Cursor::upper(cursor) ^ (position >= state.depth));
-        const u32 old = team.ballot(!is_new);
+    for (u32 width = least(due, 1u);;) {
+        if (team.rank() < width) entry = Completion::at(place);
+        const u32 old = team.ballot(team.rank() >= width || entry.phase() == old_phase);
         arrived = count_bits(team.mask & (old - 1) & ~old);
-        if (arrived == 0 || width == due) break;
+        if (arrived == 0 ? due == 0 || --looks == 0 : width == due) break;
+        if (arrived != 0) width = due;
     }
     team.sync();
     if (team.leads()) {
@@ -184,7 +188,7 @@ GPUSLUICE_DEVICE u32 take_completions(const State& state, Team team, u32 index, 
 // A lane that happens to take the completion of its `own` slot keeps the answer.
 GPUSLUICE_DEVICE bool drain(const State& state, Team team, u32 queue, u32 own, Answer& own_answer) {
     Answer answer{0};
-    u32 slot = take_completions(state, team, queue, answer);
+    u32 slot = take_completions(state, team, queue, team.any(own != nowhere) ? 4 : 1, answer);
     if (!team.any(slot != nowhere)) return false;
     if (slot == own && own != nowhere) own_answer = answer, slot = nowhere;
     if (!team.any(slot != nowhere)) return true;

@@ -200,6 +200,8 @@ impl Session {
     fn recover(&mut self) -> Result<()> {
         if self.beacon.has_halted() || matches!(self.backing, Backing::Detached) {
             self.detach()?;
+            // A controller is not lent again while its doorbells are mapped.
+            release_retired();
             self.members.restamp()?;
             self.beacon.clear();
             self.attach()?;

@@ -14,7 +14,7 @@ use crate::{Channel, Reply, Request};
 const SPIN: Duration = Duration::from_micros(20);
 const YIELD: Duration = Duration::from_micros(250);
 /// An idle server must answer within 2 ms. It sleeps for nearly all of that, because a waking costs 30 µs in a VM.
-const LONGEST_SLEEP: Duration = Duration::from_micros(1780);
+const LONGEST_SLEEP: Duration = Duration::from_micros(1650);
 /// How long a doorbell may go unheard while storage is being waited for.
 const STORAGE_WAIT: Duration = Duration::from_micros(100);
 

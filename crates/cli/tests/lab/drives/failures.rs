@@ -63,7 +63,7 @@ in_the_lab! {
             fs::write("/tmp/short", &bytes[..FLUSHED]).unwrap();
             fs::write("/tmp/long", &bytes).unwrap();
             succeed(gpusluice("put /tmp/short nvme://slow"));
-            let mut writer = gpusluice("put /tmp/long nvme://slow --offset 1M").stdout(Stdio::null()).spawn().unwrap();
+            let mut writer = gpusluice("put /tmp/long nvme://slow --offset 1M").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
             wait_until_it_has_begun(&bytes);
             writer.kill().unwrap();
             assert_eq!(writer.wait().unwrap().code(), None, "it had finished");
@@ -126,6 +126,7 @@ in_the_lab! {
         says(Broker::refusal(&grants), &holder);
         for volume in volumes {
             says(read(&volume, 0, 512).unwrap_err(), "the broker has gone");
+            assert!(volume.close().is_err());
         }
         drop(Broker::start(&grants));
         assert_eq!(driver_of(PLAIN).unwrap(), "nvme");
