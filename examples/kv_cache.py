@@ -21,6 +21,8 @@ import gpusluice as gs
 
 PAGE = 128  # tokens in a block
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The two processes must round alike, and cuDNN's attention does not promise that.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def load_model(name: str | None) -> Any:

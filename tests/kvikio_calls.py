@@ -1,7 +1,7 @@
 """kvikio_calls.py PACKAGE ARRAYS: makes seeded calls on a KvikIO in the working folder, and prints what each did.
 
-It leaves out what KvikIO leaves undefined: overrunning a buffer, filling a read-only one, the contents of a buffer after
-a failed read, and a future that has given its count.
+It leaves out what KvikIO leaves undefined: overrunning a buffer, filling a read-only one, the contents of a buffer
+after a failed read, and a future that has given its count.
 """
 
 import importlib

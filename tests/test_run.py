@@ -160,7 +160,9 @@ def test_json_has_standard_output_to_itself():
 @pytest.mark.parametrize("is_caught", [True, False])
 def test_signals_reach_the_program(tmp_path, number, is_caught):
     action = "lambda *_: sys.exit(9)" if is_caught else "signal.SIG_DFL"
-    code = f"import signal, sys, time; signal.signal({number}, {action}); print(flush=True); time.sleep(30)"
+    code = f"import signal, sys, time; signal.signal({number}, {action}); print(flush=True)\n"
+    # Python runs a handler only after the sleep, if the signal comes just before it.
+    code += "for _ in range(3000): time.sleep(0.01)"
     words = [GPUSLUICE, "run", "--receipt", tmp_path / "r.json", "--", sys.executable, "-S", "-c", code]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         process.stdout.readline()

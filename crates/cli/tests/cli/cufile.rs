@@ -44,9 +44,18 @@ fn statistics_are_switched_off_before_the_process_exits() {
     let library = double(sandbox.root(), 1150);
     fifty_times(&sandbox, || {
         let mut command = sandbox.command("read data --device cpu --route cufile --json");
-        command.env("GPUSLUICE_LIBCUFILE", &library);
+        command.env("GPUSLUICE_LIBCUFILE", &library).env("DOUBLE_FAULT", "slow-monitor");
         command
     });
+}
+
+#[test]
+fn statistics_stay_off_where_they_would_crash_the_library() {
+    let sandbox = Sandbox::new();
+    sandbox.write("data", random(4096));
+    let mut command = sandbox.command("read data --device cpu --route cufile --json");
+    command.env("GPUSLUICE_LIBCUFILE", double(sandbox.root(), 1150)).env("CUFILE_SKIP_TOPOLOGY_DETECTION", "true");
+    assert_eq!(ends(&mut command, 0).0["legs"][0]["route"], "cufile-unproven");
 }
 
 #[test]

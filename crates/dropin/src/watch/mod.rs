@@ -30,7 +30,7 @@ pub(crate) fn library() -> Result<&'static Library> {
         let path =
             crate::audit::displaced().ok_or("there is no real libcufile to watch; name it in GPUSLUICE_LIBCUFILE");
         let library = path.map_err(String::from).and_then(|path| Library::load(&path));
-        library.inspect(count_until_exit).inspect_err(|cause| complain(format_args!("{cause}")))
+        library.inspect_err(|cause| complain(format_args!("{cause}")))
     });
     library.as_ref().map_err(|cause| Code::DriverNotOpen.because(Error::invalid(cause)))
 }

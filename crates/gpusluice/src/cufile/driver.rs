@@ -79,12 +79,11 @@ fn unavailable(detail: impl ToString) -> Refusal {
 fn open_here(library: &Library, deadline: Duration) -> Result<(), String> {
     let input = rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3);
     let (open, (answer, answered)) = (library.calls.open, mpsc::channel());
-    library.start_counting();
     // SAFETY: it takes nothing.
     let opener = std::thread::Builder::new().name("sluice-cufile".into()).spawn(move || answer.send(unsafe { open() }));
     let opened = opener.map_err(|error| format!("cannot start a thread: {error}")).and_then(|_| {
         let status = answered.recv_timeout(deadline).map_err(|_| overdue(deadline))?;
-        Fault::check(status).inspect_err(|_| library.stop_counting()).map_err(|fault| fault.to_string())
+        Fault::check(status).map_err(|fault| fault.to_string())
     });
     if let Ok(input) = input
         && (opened.is_err() || rustix::io::fcntl_getfd(std::io::stdin()).is_err())

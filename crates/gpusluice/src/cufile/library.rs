@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::abi::{Descriptor, Entry, Event, Properties, RawHandle, Status, StreamTransfer, Transfer};
+use super::rest::wait_for_others_to_rest;
 use super::{Fault, Layout, Snapshot};
 
 const SONAME: &str = "libcufile.so.0";
@@ -63,6 +64,7 @@ functions!(Calls {
 
 functions!(Statistics {
     set_level = c"cuFileSetStatsLevel": unsafe extern "C" fn(c_int) -> Status,
+    switch = c"cuFileGetParameterBool": unsafe extern "C" fn(c_uint, *mut bool) -> Status,
     start = c"cuFileStatsStart": unsafe extern "C" fn() -> Status,
     stop = c"cuFileStatsStop": unsafe extern "C" fn() -> Status,
     get = c"cuFileGetStatsL3": unsafe extern "C" fn(*mut u64) -> Status,
@@ -159,13 +161,16 @@ impl Library {
         self.statistics.is_some()
     }
 
-    /// Makes it count by route. Call it before the driver opens, and again after.
+    /// Makes it count by route, if its driver is open. Without its topology it would crash, so then it does not.
     pub fn start_counting(&self) {
-        if let Some(statistics) = &self.statistics {
-            // SAFETY: no pointers. Where a call fails the counters stand still, and so prove nothing.
-            unsafe {
-                let _ = (statistics.set_level)(3);
-                if (self.calls.users)() > 0 {
+        const SKIP_TOPOLOGY_DETECTION: c_uint = 10;
+        let (Some(statistics), mut skips_topology) = (&self.statistics, false) else { return };
+        // SAFETY: the pointer is to a local. Where a call fails the counters stand still, and so prove nothing.
+        unsafe {
+            if (self.calls.users)() > 0 {
+                let _ = (statistics.switch)(SKIP_TOPOLOGY_DETECTION, &mut skips_topology);
+                if !skips_topology {
+                    let _ = (statistics.set_level)(3);
                     let _ = (statistics.start)();
                 }
             }
@@ -180,6 +185,8 @@ impl Library {
                 let _ = (statistics.stop)();
                 let _ = (statistics.set_level)(0);
             }
+            // Its monitor may be publishing them still, into memory that the destructor unmaps without waiting.
+            wait_for_others_to_rest();
         }
     }
 

@@ -13,6 +13,7 @@ mod library;
 mod log;
 mod memory;
 mod nvidia_fs;
+mod rest;
 mod stream;
 mod trial;
 

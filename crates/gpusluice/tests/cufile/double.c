@@ -6,18 +6,21 @@
 //   DOUBLE_ALONE    if set, no other GPU is busy meanwhile
 //   DOUBLE_JOURNAL  a file that gets a line for each notable call
 //   DOUBLE_FAULT    open-hangs, open-aborts, open-fails, open-closes-input, file=CODE, transfer=RESULT,ERRNO, short,
-//                   split (4 operations a call), no-pinning, no-batch, batch-sticks
+//                   split (4 operations a call), no-pinning, no-batch, batch-sticks, slow-monitor
 //
 // Like the real one, it logs into the working folder, and a staged batch of over 64 entries never ends. It also crashes
-// at exit if its statistics are still on.
+// at exit if its statistics are still on or its monitor is still publishing them, and when they are switched on under
+// CUFILE_SKIP_TOPOLOGY_DETECTION.
 #define _GNU_SOURCE
 #include <errno.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/types.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef struct { int code, cuda; } Status;
@@ -43,7 +46,7 @@ static struct {
 _Static_assert(sizeof stats == (VERSION >= 1190 ? 5112 : 5000), "the size of level 3");
 
 static const Status OK;
-static int users, level, counting;
+static _Atomic int users, level, counting, publishing;
 static unsigned long turn;
 static char *registered;
 static size_t registered_bytes;
@@ -73,7 +76,7 @@ static char next_route(void) {
 }
 
 __attribute__((constructor)) static void loaded(void) { note("load"); }
-__attribute__((destructor)) static void unloaded(void) { if (level > 0) raise(SIGSEGV); }
+__attribute__((destructor)) static void unloaded(void) { if (level > 0 || publishing) raise(SIGSEGV); }
 
 Status cuFileGetVersion(int *version) { *version = VERSION; return OK; }
 long cuFileUseCount(void) { return users; }
@@ -203,7 +206,27 @@ Status cuFileStreamRegister(void *stream, unsigned flags) { return OK; }
 Status cuFileStreamDeregister(void *stream) { return OK; }
 
 #if VERSION >= 1150
-Status cuFileSetStatsLevel(int wanted) { level = wanted; return OK; }
+// Finds the statistics on just before they go off, and then works for 10 ms.
+static void *monitor(void *unused) {
+    struct timespec spent = {0};
+    while (spent.tv_nsec < 10000000) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+    publishing = 0;
+    return unused;
+}
+
+Status cuFileGetParameterBool(int which, _Bool *value) {
+    *value = which == 10 && getenv("CUFILE_SKIP_TOPOLOGY_DETECTION");
+    return OK;
+}
+
+Status cuFileSetStatsLevel(int wanted) {
+    pthread_t thread;
+    if (wanted > 0 && getenv("CUFILE_SKIP_TOPOLOGY_DETECTION")) raise(SIGSEGV);
+    if (wanted == 0 && has("slow-monitor")) publishing = 1, pthread_create(&thread, 0, monitor, 0);
+    level = wanted;
+    return OK;
+}
+
 Status cuFileStatsStart(void) { counting = users > 0; return counting ? OK : (Status){5001, 0}; }
 Status cuFileStatsStop(void) { counting = 0; return OK; }
 

@@ -42,11 +42,15 @@ fn a_block_that_a_queued_get_will_read_is_not_evicted() {
         let store = KvOptions::new().block_bytes(SIZE as u64).capacity(2 * SIZE as u64).open(folder.path()).unwrap();
         let (stream, out) = (Stream::new(device).unwrap(), Arc::new(Memory::new(device, SIZE).unwrap()));
         store.put(&["first"], Blocks::rows(&Memory::from_bytes(device, &first).unwrap())).unwrap();
+        // The first call loads kernels, which would wait for the one that holds the stream.
+        let warm_up = Arc::new(Memory::new(device, SIZE).unwrap());
+        store.get_async(&["first"], Blocks::rows(warm_up.clone()), &stream).unwrap().wait().unwrap();
         let hold = Hold::on(&stream);
         let get = store.get_async(&["first"], Blocks::rows(out.clone()), &stream).unwrap();
         for seed in 1..4 {
             assert_eq!(store.put(&[[seed]], Blocks::rows(&noise(SIZE, seed.into()))).unwrap(), [true]);
         }
+        assert!(!get.done());
         drop(hold);
         assert_eq!((get.wait().unwrap(), store.stats().unwrap().evicted), (vec![true], 2));
         assert_same(&out.to_vec().unwrap(), &first);
