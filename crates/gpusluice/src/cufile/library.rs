@@ -161,33 +161,37 @@ impl Library {
         self.statistics.is_some()
     }
 
-    /// Makes it count by route, if its driver is open. Without its topology it would crash, so then it does not.
+    /// Makes it count by route, if its driver is open.
     pub fn start_counting(&self) {
-        const SKIP_TOPOLOGY_DETECTION: c_uint = 10;
-        let (Some(statistics), mut skips_topology) = (&self.statistics, false) else { return };
-        // SAFETY: the pointer is to a local. Where a call fails the counters stand still, and so prove nothing.
+        let Some(statistics) = &self.statistics else { return };
+        // SAFETY: no pointers. Where a call fails the counters stand still, and so prove nothing.
         unsafe {
-            if (self.calls.users)() > 0 {
-                let _ = (statistics.switch)(SKIP_TOPOLOGY_DETECTION, &mut skips_topology);
-                if !skips_topology {
-                    let _ = (statistics.set_level)(3);
-                    let _ = (statistics.start)();
-                }
+            if (self.calls.users)() > 0 && !self.would_crash_counting(statistics) {
+                let _ = (statistics.set_level)(3);
+                let _ = (statistics.start)();
             }
         }
     }
 
+    /// Release 1.15 does where it has skipped its topology, and 1.20 does not.
+    fn would_crash_counting(&self, statistics: &Statistics) -> bool {
+        const SKIP_TOPOLOGY_DETECTION: c_uint = 10;
+        let mut skips = false;
+        // SAFETY: the pointer is to a local. The answer leaves the environment out.
+        let _ = unsafe { (statistics.switch)(SKIP_TOPOLOGY_DETECTION, &mut skips) };
+        let variable = std::env::var("CUFILE_SKIP_TOPOLOGY_DETECTION").unwrap_or_default();
+        self.version < 1200 && (skips || variable.eq_ignore_ascii_case("true"))
+    }
+
     /// Call it at exit. With statistics on, some releases call CUDA from a destructor, after CUDA has gone.
     pub fn stop_counting(&self) {
-        if let Some(statistics) = &self.statistics {
-            // SAFETY: no pointers.
-            unsafe {
-                let _ = (statistics.stop)();
-                let _ = (statistics.set_level)(0);
-            }
-            // Its monitor may be publishing them still, into memory that the destructor unmaps without waiting.
-            wait_for_others_to_rest();
-        }
+        let Some(statistics) = &self.statistics else { return };
+        // SAFETY: no pointers.
+        let _ = unsafe { (statistics.set_level)(0) };
+        // Its monitor may be publishing them still, into memory that stopping unmaps without waiting.
+        wait_for_others_to_rest();
+        // SAFETY: no pointers.
+        let _ = unsafe { (statistics.stop)() };
     }
 
     /// Its counters now, unless they cannot be read. The driver must be open.

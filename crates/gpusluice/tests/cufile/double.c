@@ -9,8 +9,8 @@
 //                   split (4 operations a call), no-pinning, no-batch, batch-sticks, slow-monitor
 //
 // Like the real one, it logs into the working folder, and a staged batch of over 64 entries never ends. It also crashes
-// at exit if its statistics are still on or its monitor is still publishing them, and when they are switched on under
-// CUFILE_SKIP_TOPOLOGY_DETECTION.
+// at exit if its statistics are still on, when they are stopped while its monitor publishes them, and when they are
+// switched on under CUFILE_SKIP_TOPOLOGY_DETECTION.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
@@ -76,7 +76,7 @@ static char next_route(void) {
 }
 
 __attribute__((constructor)) static void loaded(void) { note("load"); }
-__attribute__((destructor)) static void unloaded(void) { if (level > 0 || publishing) raise(SIGSEGV); }
+__attribute__((destructor)) static void unloaded(void) { if (level > 0) raise(SIGSEGV); }
 
 Status cuFileGetVersion(int *version) { *version = VERSION; return OK; }
 long cuFileUseCount(void) { return users; }
@@ -215,7 +215,7 @@ static void *monitor(void *unused) {
 }
 
 Status cuFileGetParameterBool(int which, _Bool *value) {
-    *value = which == 10 && getenv("CUFILE_SKIP_TOPOLOGY_DETECTION");
+    *value = 0;
     return OK;
 }
 
@@ -228,7 +228,12 @@ Status cuFileSetStatsLevel(int wanted) {
 }
 
 Status cuFileStatsStart(void) { counting = users > 0; return counting ? OK : (Status){5001, 0}; }
-Status cuFileStatsStop(void) { counting = 0; return OK; }
+
+Status cuFileStatsStop(void) {
+    if (has("slow-monitor") && (level > 0 || publishing)) raise(SIGSEGV);
+    counting = 0;
+    return OK;
+}
 
 Status cuFileGetStatsL3(uint64_t *to) {
     if (!users) return (Status){5001, 0};
