@@ -19,6 +19,20 @@ def test_load_into_needs_no_second_copy_on_a_gpu_that_is_nine_tenths_full(tmp_pa
     assert [parameter.sum().item() for parameter in model.parameters()] == expected
 
 
+def test_a_load_takes_only_its_size_and_one_tensor_keeps_little_of_that(tmp_path, torch):
+    expected = {f"{number:02}": torch.full((3 << 20,), number, device="cuda") for number in range(64)}
+    gs.checkpoint.save_file(expected, tmp_path)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    loaded = gs.checkpoint.load_file(tmp_path)
+    assert torch.cuda.memory_reserved() - before <= 64 * 24 << 20
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in expected.items())
+    kept = loaded.pop("30")
+    loaded.clear()
+    torch.cuda.empty_cache()
+    assert kept.untyped_storage().nbytes() <= torch.cuda.memory_reserved() - before <= 256 << 20
+
+
 def test_a_save_and_a_load_wait_for_the_work_on_their_stream(tmp_path, torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.zeros(1 << 20, device="cuda")

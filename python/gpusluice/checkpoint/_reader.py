@@ -85,7 +85,9 @@ class Checkpoint:
         wanted = self._stored if names is None else [names] if isinstance(names, str) else names
         parts = {name: _slices.resolve(name, self._find(name).shape, slices.get(name, ...)) for name in wanted}
         allocate, loads = _tensors.allocator(self._framework, self._device), []
-        for name, (bounds, shape) in parts.items():
+        sizes = {name: self._bytes_of(name, shape) for name, (_, shape) in parts.items()}
+        for name in _tensors.with_room(self._framework, self._device, sizes):
+            bounds, shape = parts[name]
             dtype, _, nbytes = self._stored[name]
             loads.append(
                 Load(name, bounds, allocate(name, (nbytes,), "uint8") if raw else allocate(name, shape, dtype))
@@ -143,6 +145,10 @@ class Checkpoint:
             raise KeyError(f"{self.name} has no tensor {name!r}")
         return self._stored[name]
 
+    def _bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
+        stored = self._stored[name]
+        return stored.nbytes * math.prod(shape) // max(1, math.prod(stored.shape))
+
     def _checked(self, slices: Mapping[str, Any] | None) -> Mapping[str, Any]:
         for name in slices or ():
             self._find(name)
@@ -182,8 +188,7 @@ class Checkpoint:
     def _cut(self, load: Load) -> Iterator[tuple[Load, int]]:
         """Halves a load along its outermost dimension until each part is small enough, and gives their sizes."""
         name, bounds, to = load
-        stored = self._stored[name]
-        nbytes = stored.nbytes * math.prod(to.shape) // math.prod(stored.shape)
+        nbytes = self._bytes_of(name, to.shape)
         if nbytes <= DETOUR_BYTES:
             yield load, nbytes
             return

@@ -2,7 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,8 @@ from gpusluice._frameworks import is_instance
 
 # The file counts its elements, and torch their pairs.
 PAIRED = "float4_e2m1fn_x2"
+# torch gives a piece back to CUDA only once all its tensors have gone, so pieces are no larger than this.
+RUN_BYTES = 256 << 20
 FRAMEWORKS = {"torch": "torch", "pt": "torch", "pytorch": "torch", "numpy": "numpy", "np": "numpy", "cupy": "cupy"}
 
 Allocator = Callable[[str, tuple[int, ...], str], Any]
@@ -67,6 +70,28 @@ def allocator(framework: str, device: Any) -> Allocator:
         return module.empty(shape, known)
 
     return allocate
+
+
+def with_room(framework: str, device: Any, sizes: Mapping[str, int]) -> Iterator[str]:
+    """Gives each name to be allocated, having had torch take room for several from CUDA, which needs 0.1 ms a call."""
+    runs, run_bytes = [list[str]()], [0]
+    for name, size in sizes.items():
+        if run_bytes[-1] + size > RUN_BYTES:
+            runs.append([])
+            run_bytes.append(0)
+        runs[-1].append(name)
+        # Smaller ones come from a pool of their own.
+        run_bytes[-1] += -(-size // 512) * 512 if size > 1 << 20 else 0
+    where = _frameworks.device_name(device).replace("auto", "cuda")
+    torch = importlib.import_module(FRAMEWORKS[framework])
+    helps = len(runs) > 1 and torch.__name__ == "torch" and where.startswith("cuda") and torch.cuda.is_available()
+    # Memory that it has spare would go unused.
+    helps = helps and torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where) < RUN_BYTES
+    for run, size in zip(runs, run_bytes, strict=True):
+        if helps and len(run) > 2:
+            with suppress(torch.cuda.OutOfMemoryError):
+                torch.empty(size, dtype=torch.uint8, device=where)
+        yield from run
 
 
 def allocator_beside(tensor: Any) -> Allocator:

@@ -77,11 +77,7 @@ GPUSLUICE_DEVICE void tally(u64* word, u64 amount) {
 
 GPUSLUICE_DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
 
-// Unlike a fence, these leave the L1 cache alone.
-GPUSLUICE_DEVICE void add_release(u32* word, u32 value) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
-}
-
+// Unlike a fence, this leaves the L1 cache alone.
 GPUSLUICE_DEVICE void store_release(u32* word, u32 value) {
     asm volatile("st.release.gpu.global.b32 [%0], %1;" : : GPUSLUICE_AT(word), "r"(value) : "memory");
 }
@@ -149,7 +145,6 @@ inline void fence() {
 #endif
 }
 
-inline void add_release(u32* word, u32 value) { add_fenced(word, value); }
 inline void store_release(u32* word, u32 value) { store_fenced(word, value); }
 inline void store_fenced_system(u32* word, u32 value) { store_fenced(word, value); }
 inline void store_register(u32* word, u32 value) { store_release(word, value); }

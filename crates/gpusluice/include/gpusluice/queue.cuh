@@ -49,10 +49,8 @@ GPUSLUICE_DEVICE void copy_lines(const State& state, Team team, bool chosen, u32
     team.sync();
 }
 
-GPUSLUICE_DEVICE void return_credit(const State& state, u32 slot, bool is_fenced = true) {
-    u32* bank = &state.credits[slot / 32];
-    is_fenced ? add_fenced(bank, 1u << slot % 32) : add_release(bank, 1u << slot % 32);
-}
+// Follows a fence, or else only reads of the staging whose values have been stored since, and so have ended.
+GPUSLUICE_DEVICE void return_credit(const State& state, u32 slot) { add_fenced(&state.credits[slot / 32], 1u << slot % 32); }
 
 GPUSLUICE_DEVICE Status report_command(const State& state, u32 opcode, u64 line, Answer answer) {
     return report(state, Status::IoError, line << state.line_shift, bytes_of_line(state, line), opcode << 16 | answer.status());

@@ -4,6 +4,7 @@
 // small the cache. A team waits for other threads' lines only when it holds nothing.
 #pragma once
 
+#include "copy.cuh"
 #include "queue.cuh"
 
 namespace gpusluice {
@@ -130,12 +131,11 @@ GPUSLUICE_DEVICE Status transfer(const State& state, Team team, u64 address, u8*
             }
 
             // Without a cache there is only a credit to release.
-            const bool is_fenced = state.sets != 0;
-            is_fenced ? team.fence() : team.sync();
+            state.sets != 0 ? team.fence() : team.sync();
             u32 outcome = Outcome::again;
             if (ready) {
                 const bool is_current = release(state, hold, ok, writes ? Tag::dirty : copies ? 0 : Tag::unread);
-                if (slot != nowhere) return_credit(state, slot, is_fenced);
+                if (slot != nowhere) return_credit(state, slot);
                 if (!ok) {
                     outcome = u32(Status::IoError);
                 } else if (is_current && !cleans) {
@@ -175,6 +175,32 @@ GPUSLUICE_DEVICE Status transfer_together(const State& state, Team team, u64 add
         buffer += next - address, address = next;
     }
     return status;
+}
+
+GPUSLUICE_DEVICE bool is_one_command(const State& state, u64 address, u64 len) {
+    return state.sets == 0 && (state.flags & (Open | Mapped)) == Open && len != 0 && contains(state, address, len) &&
+           piece_of(state, address, len) == len;
+}
+
+// A whole warp's read that `is_one_command`. A lone warp takes longer over the steps of `transfer` than over the link.
+GPUSLUICE_DEVICE Status read_by_one_command(const State& state, Team team, u64 address, u8* to, u32 len) {
+    const u64 line = address >> state.line_shift;
+    const u8* const staged = state.staging + (u32(address) & ((1u << state.line_shift) - 1));
+    u32 slot = nowhere;
+    Answer answer{0};
+    if (team.leads()) count(state, Requests);
+    if (!exchange(state, team, team.leads(), ReadCommand, line, nowhere, slot, answer)) return report(state, halted(state), address, len);
+    team.sync();
+    slot = team.from_leader(slot), answer.bits = team.from_leader(answer.bits);
+    const bool ok = answer.status() == 0;
+    if (ok) warp_copy<2>(to, staged + (u64(slot) << state.line_shift), len);
+    team.sync();
+    if (team.leads()) {
+        return_credit(state, slot);
+        if (ok) count(state, Misses), count(state, QueueBytes + answer.source(), len);
+        else report_command(state, ReadCommand, line, answer);
+    }
+    return ok ? Status::Ok : Status::IoError;
 }
 
 // Starts the fetch of whatever is absent, where a credit and a clean way are free now.

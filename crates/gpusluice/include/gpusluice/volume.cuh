@@ -30,6 +30,9 @@ struct Volume {
     GPUSLUICE_DEVICE Status warp_read(u64 address, void* to, u64 len, bool cached = true) const {
         const Team team = Team::warp();
         const bool is_plain = state->mapping && (state->sets == 0 || !cached) && team.size() == detail::warp_lanes;
+        if (!is_plain && team.size() == detail::warp_lanes && detail::is_one_command(*state, address, len)) {
+            return detail::read_by_one_command(*state, team, address, static_cast<u8*>(to), u32(len));
+        }
         if (!is_plain || len == 0 || len >> 31 || !detail::contains(*state, address, len)) {
             return detail::transfer_together<Access::Read>(*state, team, address, static_cast<u8*>(to), len);
         }

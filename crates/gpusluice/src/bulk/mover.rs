@@ -36,7 +36,11 @@ fn list_moves(seat: &Seat, direction: Direction) -> MoveList {
 }
 
 /// The lane issues the copies itself, on each slot's stream. No kernel is left waiting on storage.
-pub(super) struct Copies(pub(super) Direction);
+pub(super) struct Copies {
+    pub(super) direction: Direction,
+    /// Whether long pieces go through the kernel too. It needs room on the GPU, but the copy engine pauses between copies.
+    pub(super) by_kernel: bool,
+}
 
 fn stream_of<'a>(seat: &Seat<'a>) -> Result<&'a Stream> {
     seat.slot.stream.as_ref().ok_or_else(|| Error::invalid("this staging has no stream"))
@@ -47,10 +51,10 @@ impl<'a> Stage<'a> for Copies {
         let (stream, pieces) = (stream_of(seat)?, seat.task.pieces);
         // SAFETY: the request's buffer, the slot and the chunk are all kept until `finish` has waited.
         let queued = unsafe {
-            if pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
-                moves(seat, self.0).try_for_each(|Move { to, from, len }| stream.copy(to, from, len as usize))
+            if !self.by_kernel && pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
+                moves(seat, self.direction).try_for_each(|Move { to, from, len }| stream.copy(to, from, len as usize))
             } else {
-                let list = list_moves(seat, self.0);
+                let list = list_moves(seat, self.direction);
                 let blocks = if stream.device() == Device::Cpu { 1 } else { list.count.div_ceil(8) as u32 };
                 stream.launch(&SCATTER, Grid { blocks, threads: 256 }, list)
             }

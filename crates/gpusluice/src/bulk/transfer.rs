@@ -349,9 +349,11 @@ impl<'a> Transfer<'a> {
         let pool = self.open.staging().pool(self.request.place.device(), used_for);
         let lease = pool.lease(slots.min(lanes * MAILBOX_DEPTH), || self.gate.map_or(Ok(()), Gate::keep_open))?;
         let (lanes, slots) = (lanes.min(lease.slots.len()), &lease.slots);
+        // So many lanes fill the link, and then its pauses count.
+        let by_kernel = self.open.prefers_copying() && lanes >= 8 && self.request.place.device() != Device::Cpu;
         crew.run(lanes, |number| {
             let slots = &slots[slots.len() * number / lanes..slots.len() * (number + 1) / lanes];
-            let Some(gate) = feeding else { return lane(slots, &mut Copies(direction)) };
+            let Some(gate) = feeding else { return lane(slots, &mut Copies { direction, by_kernel }) };
             let mailbox = &gate.board.mailboxes()[number];
             // On a full GPU this lane's block may come late, or only after the others have done all the work.
             Backoff::until(|| Ok::<_, crate::Error>(mailbox.presence() != Presence::Absent || !crew.has_tasks()))?;

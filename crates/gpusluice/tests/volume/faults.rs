@@ -178,7 +178,7 @@ fn calls_that_wait_for_a_waiting_kernel_do_not_hold_up_its_server() {
         std::thread::scope(|scope| {
             let faults = &faults;
             scope.spawn(move || (faults.wait_for_a_command(), drop(freed)));
-            scope.spawn(|| (faults.wait_for_a_command(), Probe::chase(1, 512).run(&other).unwrap()));
+            let prober = scope.spawn(|| (faults.wait_for_a_command(), Probe::chase(1, 512).run(&other).unwrap()));
             scope.spawn(|| {
                 faults.wait_for_a_command();
                 // SAFETY: the memory outlives the stream's work.
@@ -188,6 +188,8 @@ fn calls_that_wait_for_a_waiting_kernel_do_not_hold_up_its_server() {
             scope
                 .spawn(|| (faults.wait_for_a_command(), std::thread::sleep(SHORT), faults.stalls.store(false, SeqCst)));
             crowd(rig).run(rig, &volume).assert_read(&disk.bytes);
+            // ThreadSanitizer does not see the scope's own wait.
+            prober.join().unwrap();
         });
     }
 }
