@@ -262,7 +262,10 @@ impl Transfer<'_> {
         let (has_ring, first_ring) = (first_ring.is_some(), Mutex::new(first_ring));
         // One thread keeps a drive busy with large requests, unless it has to copy them too.
         let is_light = work.extents() <= 4 * work.tasks() && self.request.place.device() != Device::Cpu;
+        let is_long_read = self.request.direction == Direction::Read && work.tasks() > 2 * CALL_SLOTS;
         let (lanes, slots) = match (has_ring, is_light) {
+            // A ring's seats end in order, so a second ring fills the gaps that a late read leaves.
+            (true, true) if self.feeding().is_none() && is_long_read => (self.open.threads().min(2), CALL_SLOTS),
             (true, true) if self.feeding().is_none() => (1, MAILBOX_DEPTH),
             (true, _) => (self.open.threads().min(4), MAILBOX_DEPTH),
             (false, _) => (self.open.options.threads.unwrap_or(MOST_LANES).min(MOST_LANES), CALL_SLOTS),
