@@ -27,7 +27,7 @@ def spans(size: int) -> dict[str, slice]:
     return {f"weight.{number:04}": slice(*span) for number, span in enumerate(itertools.pairwise([*starts, size]))}
 
 
-def model_file(rig: Rig) -> Path:
+def model_file(rig: Rig, name: str) -> Path:
     """Its header is padded to 8 bytes, as the reference library pads it, so no tensor starts on a page."""
     parts = spans(len(rig.truth))
     entries = {
@@ -37,7 +37,7 @@ def model_file(rig: Rig) -> Path:
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     tensors = (rig.truth[span] for span in parts.values())
-    path = rig.data_file(f"model-{len(rig.truth)}.safetensors", tensors, struct.pack("<Q", len(text)) + text)
+    path = rig.data_file(f"{name}-{len(rig.truth)}.safetensors", tensors, struct.pack("<Q", len(text)) + text)
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return path
@@ -82,7 +82,7 @@ def loads(rig: Rig, path: Path, prepare: Callable[[Path], None], backends: list[
 
 
 def warm(rig: Rig) -> Result:
-    contenders = loads(rig, model_file(rig), pagecache.warm, ["MMAP", "URING_BUFFERED", "AIO_BUFFERED"])
+    contenders = loads(rig, model_file(rig, "warm"), pagecache.warm, ["MMAP", "URING_BUFFERED", "AIO_BUFFERED"])
     result = Result(in_turn(rig.rounds, {**contenders, "link": rig.link(rig.destination)}), len(rig.truth))
     result.speed("safetensors", floor=5)
     backends = [series.seconds for name, series in result.series.items() if name.startswith("InstantTensor")]
@@ -93,7 +93,8 @@ def warm(rig: Rig) -> Result:
 
 
 def cold(rig: Rig) -> Result:
-    path = model_file(rig)
+    # A file of its own, since one of the warm peers leaves that one mapped, and then it cannot be evicted.
+    path = model_file(rig, "cold")
     pagecache.evict(path)
     contenders = loads(rig, path, pagecache.evict, ["URING"])
     ceiling = disk.ceiling(rig, "read", path, len(rig.truth))
