@@ -76,8 +76,9 @@ in_the_lab! {
         shell(&format!("mkdir /tmp/fabric; mount -t ext4 {disk} /tmp/fabric"));
         let files = ["/tmp/fabric/a", "/tmp/fabric/b"];
         files.iter().zip(&halves).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
-        // Mounted afresh, so that every byte has to come over the fabric.
-        shell(&format!("umount /tmp/fabric; mount -t ext4 {disk} /tmp/fabric"));
+        // Mounted afresh, so that every byte has to come over the fabric. Only a file's owner can see that it is cold
+        // without warming some of it.
+        shell(&format!("chown alice /tmp/fabric/[ab]; umount /tmp/fabric; mount -t ext4 {disk} /tmp/fabric"));
         let diagnosis = examine(files[0], &disk, "tcp");
         assert_eq!(diagnosis["facts"]["storage"]["drives"][0]["controllers"][0]["pci_address"], Value::Null);
         as_user(ALICE, || {
