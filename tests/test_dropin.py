@@ -21,7 +21,7 @@ def test_from_c(program, case, memory, path):
     if memory == "gpu":
         require_gpu()
     receipt, _ = run(program, case, path, *["gpu"] * (memory == "gpu"))
-    assert receipt["run"]["processes"] == 1
+    assert receipt["run"]["processes"] == (501 if "forked" in case and memory == "host" else 1)
     assert set(legs(receipt)) <= {"mapped", "buffered", "odirect"}
 
 

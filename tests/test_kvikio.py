@@ -159,6 +159,15 @@ def test_the_drivers_properties_are_kept_and_read_only_ones_refused():
         kvikio.cufile_driver.set("is_gds_available", True)
 
 
+def test_a_write_after_the_main_thread_has_ended_lands(tmp_path):
+    program = """if True:
+        import atexit, sys
+        from gpusluice import kvikio
+        atexit.register(lambda: kvikio.CuFile(sys.argv[1], "w").pwrite(bytes(1 << 20)).get())"""
+    assert succeeds(sys.executable, "-c", program, tmp_path / "out").stderr == ""
+    assert (tmp_path / "out").stat().st_size == 1 << 20
+
+
 def test_remote_files_say_that_they_are_not_supported():
     assert not kvikio.is_remote_file_available()
     for call in (

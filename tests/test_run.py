@@ -23,10 +23,7 @@ def real(tmp_path_factory):
     library = double(tmp_path_factory.mktemp("double"))
     library.with_name("libcufile.so").symlink_to(library.name)
     shutil.copy(library, library.with_name("libcufile-1a2b3c4d.so.1.15.1"))
-    # Under `run` the library has no other caller.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DOUBLE_ALONE", "1")
-        yield library
+    return library
 
 
 def reader(library, path, calls=8, then=""):
@@ -74,6 +71,7 @@ def test_a_linked_program_is_watched_with_its_threads(real, path, data, tmp_path
     [
         ("x", {"cufile-posix": (8 * MIB, 8)}),
         ("np", {"nvfs": (4 * MIB, 4), "p2pdma": (4 * MIB, 4)}),
+        ("-", {"cufile-unproven": (8 * MIB, 8)}),
         ("n-", {"nvfs": (4 * MIB, 4), "cufile-unproven": (4 * MIB, 4)}),
     ],
 )
@@ -81,6 +79,7 @@ def test_watching_gives_only_the_legs_that_the_counters_prove(real, path, routes
     receipt, _ = run(*reader(real, path), options=WATCH, env={"DOUBLE_ROUTES": routes})
     assert legs(receipt) == expected
     assert any(fallback["to"] == "cufile-posix" for fallback in receipt["fallbacks"]) == (routes == "x")
+    assert receipt["page_cache_share"] == (0 if routes == "np" else None)
     assert (receipt["cufile"]["tasks"], receipt["software"]["libcufile"]) == (8, "1.15")
 
 
@@ -145,6 +144,34 @@ def test_reads_that_went_past_it_are_shown(real, path, data):
     assert len(data) <= receipt["run"]["read_outside_cufile_bytes"] < len(data) + 4 * MIB
 
 
+def test_a_receipt_says_that_processes_were_left_running():
+    assert not run("sh", "-c", "sleep 0.1 & wait")[0]["run"]["left_running"]
+    receipt, ended = run("sh", "-c", "sleep 2 >/dev/null 2>&1 &")
+    assert receipt["run"]["left_running"]
+    assert "still running" in ended.stderr
+
+
+def test_a_receipt_says_that_a_call_never_ended(real, path):
+    submit = BATCH_AND_STREAM.partition("assert cufile.cuFileBatchIOGetStatus")[0]
+    receipt, ended = run(*reader(real, path, 1, submit), options=WATCH)
+    assert receipt["run"]["unfinished_calls"] == 1
+    assert "upper bound" in ended.stderr
+
+
+def test_a_report_warns_of_a_run_that_crashed(real, path, tmp_path):
+    receipt, _ = run(*reader(real, path, then="os.abort()"), status=-signal.SIGABRT)
+    (tmp_path / "run.json").write_text(json.dumps(receipt))
+    assert gpusluice("report", tmp_path / "run.json", "--out", tmp_path / "page.html").returncode == 0
+    assert "signal 6 ended the program" in (tmp_path / "page.html").read_text()
+
+
+def test_a_program_that_is_certain_to_be_excluded_is_not_started(tmp_path):
+    (tmp_path / "policy.toml").write_text('[exclude]\nroutes_other_than = ["nvfs"]\n')
+    _, ended = run("touch", tmp_path / "started", options=["--policy", tmp_path / "policy.toml"], status=4)
+    assert "--route cufile" in ended.stderr
+    assert not (tmp_path / "started").exists()
+
+
 def test_streams_and_arguments_pass_through():
     _, ended = run("sh", "-c", 'cat; echo "$@"; echo complaint >&2', "sh", "--json", "a b", "--", input="in\n")
     assert ended.stdout == "in\n--json a b --\n"
@@ -156,7 +183,7 @@ def test_json_has_standard_output_to_itself():
     assert (json.loads(ended.stdout)["operation"], ended.stderr) == ("run", "hello\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGABRT, signal.SIGRTMIN])
 @pytest.mark.parametrize("is_caught", [True, False])
 def test_signals_reach_the_program(tmp_path, number, is_caught):
     action = "lambda *_: sys.exit(9)" if is_caught else "signal.SIG_DFL"

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "expect.h"
@@ -388,6 +389,28 @@ static void threads_share_a_handle(void) {
     EXPECT(holds(shared_memory, truth, len));
 }
 
+static atomic_int has_forked;
+
+static void* read_until_forked(void* file) {
+    char page[4096];
+    while (!has_forked) EXPECT(cuFileRead(file, page, sizeof page, 0, 0) == sizeof page);
+    return NULL;
+}
+
+/* A child cannot use CUDA, so this has only the host's memory. */
+static void a_child_that_is_forked_amid_calls_can_make_its_own(void) {
+    pthread_t threads[3];
+    CUfileHandle_t file = registered(path, O_RDONLY);
+    for (int i = 0; i < 3; i++) EXPECT(pthread_create(threads + i, NULL, read_until_forked, file) == 0);
+    for (int i = 0, status; i < (cuda ? 0 : 500); i++) {
+        char page[4096];
+        if (fork() == 0) alarm(20), _exit(cuFileRead(registered(path, O_RDONLY), page, sizeof page, 0, 0) != sizeof page);
+        EXPECT(wait(&status) > 0 && status == 0);
+    }
+    has_forked = 1;
+    for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+}
+
 int main(int count, char** words) {
     path = words[2], truth = contents(path, &len);
     if (count > 3) {
@@ -409,5 +432,6 @@ int main(int count, char** words) {
     CASE(stream_calls_read_their_arguments_at_their_turn);
     CASE(statistics_count_every_transfer_as_posix);
     CASE(threads_share_a_handle);
+    CASE(a_child_that_is_forked_amid_calls_can_make_its_own);
     return 2;
 }

@@ -9,6 +9,7 @@ use gpusluice::cufile::abi::{Descriptor, Entry, Event, Status};
 use libc::{iovec, timespec};
 
 use crate::answer::{Answer, Code, Result, errno, set_errno};
+use crate::fork::InCall;
 use crate::own::{batch, buffers, driver, handles, parameters, statistics, stream, transfer};
 use crate::session::SESSION;
 use crate::watch;
@@ -22,6 +23,7 @@ extern "C" fn gpusluice_dropin() {}
 
 /// Runs one call, so that no panic goes further and the receipt hears of a failure.
 fn answer<A: Answer>(name: &str, own: impl FnOnce() -> Result<A::Value>, watched: impl FnOnce() -> Result<A>) -> A {
+    let _in_call = InCall::begin();
     let call = || {
         if !SESSION.enter() {
             return own().map(|value| A::of(Ok(value)));

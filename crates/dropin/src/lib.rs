@@ -6,6 +6,7 @@
 mod answer;
 mod audit;
 mod exports;
+mod fork;
 mod own;
 mod session;
 mod watch;

@@ -54,7 +54,12 @@ fn details(receipt: &Receipt) -> Html {
         html!("<li>{}: {} in {} {}, control {}, {}", route, size(leg.bytes), leg.operations, noun, control, evidence)
     });
     let fallbacks = receipt.fallbacks.iter().map(|fell| {
-        html!("<li class=fallback>fell back from {} to {} ({}). {}", fell.from, fell.to, &fell.reason, &fell.detail)
+        let way = if fell.from == fell.to { String::new() } else { format!(" from {} to {}", fell.from, fell.to) };
+        html!("<li class=fallback>fell back{} ({}). {}", way, &fell.reason, &fell.detail)
     });
-    reasons.chain(legs).chain(fallbacks).collect()
+    let program = receipt.run.iter().flat_map(|run| {
+        let failure = run.first_failure.iter().map(|cause| html!("<li class=reason>first failure: {}", cause));
+        [html!("<li>the program {} ran for {}", &run.program, time(run.seconds))].into_iter().chain(failure)
+    });
+    reasons.chain(program).chain(legs).chain(fallbacks).collect()
 }

@@ -33,7 +33,11 @@ pub fn warnings(runs: &[Run]) -> Vec<String> {
         (!unproven.is_empty())
             .then(|| format!("Nothing proves the route of some bytes of {}.", run_numbers(&unproven))),
     ];
-    all.into_iter().flatten().collect()
+    let troubled = runs.iter().enumerate().filter_map(|(place, run)| {
+        let troubles = Some(run.receipt.run.as_ref()?.troubles()).filter(|troubles| !troubles.is_empty())?;
+        Some(format!("In {}, {}.", run_numbers(&[place]), troubles.join("; ")))
+    });
+    all.into_iter().flatten().chain(troubled).collect()
 }
 
 /// The names that the legs from storage have, in one text.

@@ -6,9 +6,31 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::ptr::null_mut;
 
-use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, c_int, sigset_t};
+use libc::{SIGALRM, SIGCHLD, SIGHUP, c_int, sigset_t};
 
-const PASSED_ON: [c_int; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
+/// All but the faults, those of job control, and those that answer a write of our own.
+fn passed_on() -> impl Iterator<Item = c_int> {
+    use libc::*;
+    let named = [
+        SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGVTALRM, SIGPROF, SIGWINCH,
+        SIGURG, SIGIO, SIGPWR,
+    ];
+    named.into_iter().chain(SIGRTMIN()..=SIGRTMAX())
+}
+
+/// Collects the children that have ended, and gives the status of `program` if it is one. Also whether any still run.
+fn reap(program: u32) -> (Option<ExitStatus>, bool) {
+    let mut found = None;
+    loop {
+        let mut status = 0;
+        // SAFETY: the pointer is to a local.
+        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+            none @ ..=0 => return (found, none == 0),
+            pid if pid as u32 == program => found = Some(ExitStatus::from_raw(status)),
+            _ => {}
+        }
+    }
+}
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
     let mut set = MaybeUninit::uninit();
@@ -29,7 +51,7 @@ pub(crate) struct Signals {
 
 impl Signals {
     pub(crate) fn hold() -> Self {
-        let (held, mut before) = (set_of(PASSED_ON.into_iter().chain([SIGCHLD])), set_of([]));
+        let (held, mut before) = (set_of(passed_on().chain([SIGCHLD])), set_of([]));
         // SAFETY: both sets are initialised. With SIGCHLD ignored, the child's status would be thrown away.
         unsafe {
             libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut before);
@@ -38,8 +60,11 @@ impl Signals {
         Self { held, before }
     }
 
-    pub(crate) fn run(&self, mut command: Command) -> io::Result<Ending> {
+    /// Also says whether the program left processes running.
+    pub(crate) fn run(&self, mut command: Command) -> io::Result<(Ending, bool)> {
         let before = self.before;
+        // Orphans then become ours, and can be seen.
+        let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
         // SAFETY: between fork and exec the closure makes only system calls.
         unsafe {
             command.pre_exec(move || {
@@ -50,11 +75,12 @@ impl Signals {
                 Ok(())
             })
         };
-        let mut child = command.spawn()?;
+        #[allow(clippy::zombie_processes, reason = "`reap` waits for it")]
+        let child = command.spawn()?;
         let leads_session = rustix::process::getsid(None) == Ok(rustix::process::getpid());
         loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(Ending(status));
+            if let (Some(status), left_running) = reap(child.id()) {
+                return Ok((Ending(status), left_running));
             }
             // SAFETY: zeros are a valid `siginfo_t`, and the child's id is ours until it has been waited for.
             unsafe {
@@ -62,7 +88,7 @@ impl Signals {
                 let signal = libc::sigwaitinfo(&self.held, &mut info);
                 // The terminal signals the child itself, but tells only a session's leader of a hang-up.
                 let is_ours_alone = info.si_code <= 0 || signal == SIGALRM || (signal == SIGHUP && leads_session);
-                if PASSED_ON.contains(&signal) && is_ours_alone {
+                if signal > 0 && signal != SIGCHLD && is_ours_alone {
                     libc::kill(child.id() as _, signal);
                 }
             }

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use gpusluice::provenance::RunFacts;
-use gpusluice::{Device, DeviceChoice, Error, Receipt, Result, RouteRequest};
+use gpusluice::provenance::{Control, Operation, RunFacts};
+use gpusluice::{Device, DeviceChoice, Error, Policy, Receipt, Result, Route, RouteRequest};
 
 use crate::child::{Ending, Signals};
+use crate::summary::nowhere;
 use crate::{Ledger, Settings, find_library};
 
 /// With an auditor, the loader lays out thread-local storage before it has seen the program's libraries. Those that
@@ -43,6 +44,19 @@ impl Launch {
         Ok(Self { settings, library, signals })
     }
 
+    /// The receipt of a run that `policy` is certain to exclude, and that is therefore not worth starting.
+    pub fn foresee(&self, policy: &Policy) -> Option<Receipt> {
+        let own_routes = [Route::Mapped, Route::Buffered, Route::Odirect];
+        let is_own = self.settings.route != RouteRequest::Cufile;
+        let mut receipt = Receipt::new(Operation::Run, self.settings.route, nowhere());
+        receipt.verdict = policy.foresee(&own_routes, &[Control::Host]).filter(|_| is_own)?;
+        receipt
+            .verdict
+            .reasons
+            .push("gpusluice's own library has no direct route; --route cufile watches NVIDIA's".into());
+        Some(receipt)
+    }
+
     /// Runs `command` to its end, and accounts for it and its child processes.
     pub fn run(mut self, mut command: Command) -> Result<(Receipt, Ending)> {
         let (program, mut folder) = (PathBuf::from(command.get_program()), tempfile::Builder::new());
@@ -56,8 +70,10 @@ impl Launch {
         command.env("LD_AUDIT", auditors(&self.library)).env("GLIBC_TUNABLES", tunables);
 
         let (before, start) = (kernel_reads(), Instant::now());
-        let ending = self.signals.run(command).map_err(|error| Error::io("start it", error).on(&program))?;
+        let (ending, left_running) =
+            self.signals.run(command).map_err(|error| Error::io("start it", error).on(&program))?;
         let mut run = RunFacts::default();
+        run.left_running = left_running;
         run.program = program.to_string_lossy().into();
         (run.status, run.signal, run.seconds) = (ending.0.code(), ending.0.signal(), start.elapsed().as_secs_f64());
         run.kernel_read_bytes = kernel_reads().zip(before).map(|(after, before)| after.saturating_sub(before));

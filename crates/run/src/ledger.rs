@@ -66,6 +66,10 @@ pub(crate) struct Figures {
 }
 
 impl Figures {
+    pub(crate) fn calls_in_flight(&self) -> u64 {
+        self.in_flight.load(Relaxed) >> CLOCK_BITS
+    }
+
     /// The time that `percent` of the calls stayed within, rounded up by at most a step.
     pub(crate) fn percentile(&self, percent: u64) -> Option<f64> {
         let counts = self.call_times.each_ref().map(|count| count.load(Relaxed));

@@ -44,6 +44,9 @@ impl Ledger {
         if receipt.bytes > 0 {
             figures.fetched.get().into_iter().for_each(|fetched| receipt.set_fetched(fetched));
             receipt.page_cache_share = figures.cached.get().map(|bytes| (bytes as f64 / receipt.bytes as f64).min(1.0));
+            if receipt.bytes_by(Route::Nvfs) + receipt.bytes_by(Route::P2pdma) == receipt.bytes {
+                receipt.page_cache_share = Some(0.0);
+            }
             let basis = if figures.estimates.load(Relaxed) > 0 { Basis::Estimated } else { Basis::Measured };
             receipt.page_cache_basis = receipt.page_cache_share.map(|_| basis);
             if requested == RouteRequest::Cufile {
@@ -54,6 +57,7 @@ impl Ledger {
         }
 
         run.processes = figures.processes.load(Relaxed);
+        run.unfinished_calls = figures.calls_in_flight();
         run.failed_calls = figures.failures.load(Relaxed);
         run.first_failure = text(FIRST_FAILURE).ok().map(|cause| cause.trim_end().into());
         run.read_outside_cufile_bytes =
@@ -88,7 +92,7 @@ fn bypass(run: &RunFacts, through_cufile: u64) -> Option<Fallback> {
 }
 
 /// For a run that touched no file and no device.
-fn nowhere() -> Arc<Provenance> {
+pub(crate) fn nowhere() -> Arc<Provenance> {
     let mut provenance = Provenance::default();
     provenance.software.gpusluice = Some(env!("CARGO_PKG_VERSION").into());
     provenance.into()

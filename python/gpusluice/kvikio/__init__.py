@@ -51,3 +51,9 @@ __all__ = [
 ]
 # The release of KvikIO whose interface this is, for programs that ask.
 __version__ = "26.10.00"
+
+
+def __getattr__(name: str) -> object:
+    if name in ("Summary", "SummaryMonitor", "statistics"):
+        raise AttributeError(f"KvikIO's {name} is not supported; last_receipt() accounts for each transfer")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -149,17 +150,18 @@ class Handle:
 
     def start(self, is_write: bool, buffer: Bytes, size: int, file_offset: Any) -> IOFuture:
         work = partial(self.transfer, is_write, buffer, size, unsigned(file_offset))
-        if size < defaults.get("gds_threshold"):
-            # It ends sooner than another thread could be woken.
-            future: futures.Future[Receipt] = futures.Future()
-            try:
-                future.set_result(work())
-            except (OSError, EOFError, RuntimeError) as error:
-                future.set_exception(error)
-        else:
-            future = _pool(defaults.get("num_threads"), os.getpid()).submit(work)
-            self._pending.add(future)
-            future.add_done_callback(self._pending.discard)
+        # A short one ends sooner than another thread could be woken. No pool takes work once the main thread has ended.
+        with suppress(RuntimeError):
+            if size >= defaults.get("gds_threshold"):
+                future = _pool(defaults.get("num_threads"), os.getpid()).submit(work)
+                self._pending.add(future)
+                future.add_done_callback(self._pending.discard)
+                return IOFuture(future)
+        future = futures.Future()
+        try:
+            future.set_result(work())
+        except (OSError, EOFError, RuntimeError) as error:
+            future.set_exception(error)
         return IOFuture(future)
 
     def queue(

@@ -32,6 +32,9 @@ impl Args {
         } else {
             outputs.leave_stdout();
         }
+        if let Some(receipt) = self.transfer.policy.as_ref().and_then(|file| launch.foresee(&file.policy)) {
+            return outputs.conclude(None, Ok(receipt));
+        }
         let (receipt, ending) = launch.run(command)?;
         let outcome = outputs.conclude(None, Ok(receipt));
         if !ending.is_success() {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use gpusluice::device::PerProcess;
 use parking_lot::{Condvar, Mutex};
 
+use crate::fork::InCall;
+
 /// A stream may never reach its call, and that must not keep the process alive.
 const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(10);
 
@@ -37,7 +39,7 @@ impl Drop for Running {
 pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
     finish_at_exit();
     *THREADS.get().0.lock() += 1;
-    let running = Running;
+    let running = (Running, InCall::go_on());
     let work = move || {
         work();
         drop(running);

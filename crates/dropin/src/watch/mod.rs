@@ -58,7 +58,7 @@ pub(crate) fn opening(real: impl FnOnce() -> Status) -> Status {
 }
 
 pub(crate) fn transfer(real: impl FnOnce() -> isize, direction: Direction, handle: usize, base: u64) -> isize {
-    let (call, start) = (InFlight::begin(Kind::from(direction), files::provenance(handle, base)), Instant::now());
+    let (call, start) = (InFlight::begin(Kind::of(direction, base), files::provenance(handle, base)), Instant::now());
     let (count, errno) = (real(), errno());
     if let Ok(count) = u64::try_from(count) {
         call.moved(direction, &[count], start.elapsed());

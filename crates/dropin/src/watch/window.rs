@@ -3,15 +3,16 @@
 //! Its counters are the whole process's, so they are read when a first call begins and when the last in flight ends. A
 //! call goes into the ledger at once as `cufile-unproven`, where a crash would leave it, and gets its route then.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use gpusluice::cufile::{Counts, Snapshot, Tasks};
+use gpusluice::cufile::{Snapshot, Tasks, Uuid, uuid_of};
 use gpusluice::device::PerProcess;
 use gpusluice::provenance::{Control, Evidence, Leg, Operation, Provenance};
-use gpusluice::{Receipt, Route, RouteRequest};
+use gpusluice::{Device, Receipt, Route, RouteRequest};
 use gpusluice_run::Busy;
 use parking_lot::Mutex;
 
@@ -19,16 +20,18 @@ use crate::exports::Direction;
 use crate::session::SESSION;
 
 /// Each has counters of its own.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
-    Reads,
-    Writes,
+    Reads(Uuid),
+    Writes(Uuid),
     Batches,
 }
 
-impl From<Direction> for Kind {
-    fn from(direction: Direction) -> Self {
-        if direction == Direction::Read { Self::Reads } else { Self::Writes }
+impl Kind {
+    /// Of a plain call on the memory at `base`. No GPU's counters show the host's.
+    pub(super) fn of(direction: Direction, base: u64) -> Self {
+        let gpu = uuid_of(Device::holding(base).ok().flatten().unwrap_or(Device::Cpu));
+        if direction == Direction::Read { Self::Reads(gpu) } else { Self::Writes(gpu) }
     }
 }
 
@@ -37,7 +40,7 @@ struct Window {
     in_flight: usize,
     before: Option<Snapshot>,
     cpu_before: Duration,
-    tasks: [Tasks; 3],
+    tasks: BTreeMap<Kind, Tasks>,
     submissions: u64,
 }
 
@@ -110,7 +113,8 @@ impl InFlight {
         let mut receipt = unproven(direction, self.provenance.clone(), counts);
         (receipt.seconds, receipt.cpu_seconds) = (time.as_secs_f64(), Some(0.0));
         SESSION.ledger.iter().for_each(|ledger| ledger.add(&receipt));
-        let tasks = &mut WINDOW.get().lock().tasks[self.kind as usize];
+        let mut window = WINDOW.get().lock();
+        let tasks = window.tasks.entry(self.kind).or_default();
         counts.iter().filter(|&&count| count > 0).for_each(|&count| tasks.add(count));
     }
 }
@@ -133,30 +137,23 @@ impl Window {
         let mut proof = Receipt::new(Operation::Run, RouteRequest::Cufile, provenance.clone());
         proof.cpu_seconds = Some(process_cpu().saturating_sub(self.cpu_before).as_secs_f64());
         let ends = self.before.as_ref().zip(snapshot());
-        let gained = |kind| ends.as_ref().and_then(|(before, after)| total(after, kind).since(total(before, kind)));
-        let [reads, writes, entries] = &self.tasks;
-        let batches = ends.as_ref().and_then(|(before, after)| after.batches.since(before.batches));
-        let credits = [
-            reads.credit(gained(Kind::Reads)),
-            writes.credit(gained(Kind::Writes)),
-            entries.credit_batches(self.submissions, batches),
-        ];
-        if let Ok(library) = super::library() {
-            let each = credits.iter().zip(&self.tasks).filter(|(_, tasks)| tasks.count() > 0);
-            each.for_each(|(credit, tasks)| credit.enter(tasks, None, library, &mut proof));
+        let Ok(library) = super::library() else { return proof };
+        for (kind, tasks) in self.tasks.iter().filter(|(_, tasks)| tasks.count() > 0) {
+            let ends = ends.as_ref();
+            let credit = match kind {
+                Kind::Reads(gpu) => {
+                    tasks.credit(ends.and_then(|(before, after)| after.of(gpu).0.since(before.of(gpu).0)))
+                }
+                Kind::Writes(gpu) => {
+                    tasks.credit(ends.and_then(|(before, after)| after.of(gpu).1.since(before.of(gpu).1)))
+                }
+                Kind::Batches => tasks.credit_batches(
+                    self.submissions,
+                    ends.and_then(|(before, after)| after.batches.since(before.batches)),
+                ),
+            };
+            credit.enter(tasks, None, library, &mut proof);
         }
         proof
     }
-}
-
-/// Over all GPUs.
-fn total(snapshot: &Snapshot, kind: Kind) -> Counts {
-    let each = snapshot.gpus.iter().map(|&(_, reads, writes)| if matches!(kind, Kind::Reads) { reads } else { writes });
-    each.fold(Counts::default(), |sum, it| Counts {
-        bytes: sum.bytes + it.bytes,
-        operations: sum.operations + it.operations,
-        nvfs: sum.nvfs + it.nvfs,
-        p2pdma: sum.p2pdma + it.p2pdma,
-        posix: sum.posix + it.posix,
-    })
 }

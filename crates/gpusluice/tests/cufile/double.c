@@ -3,7 +3,6 @@
 //   cc -shared -fPIC -DVERSION=1150 double.c -o libcufile.so.0    statistics from 1150; their later layout from 1190
 //
 //   DOUBLE_ROUTES   a letter for each operation, repeated: n nvfs, p p2pdma, x posix, - not counted; by default x
-//   DOUBLE_ALONE    if set, no other GPU is busy meanwhile
 //   DOUBLE_JOURNAL  a file that gets a line for each notable call
 //   DOUBLE_FAULT    open-hangs, open-aborts, open-fails, open-closes-input, file=CODE, transfer=RESULT,ERRNO, short,
 //                   split (4 operations a call), no-pinning, no-batch, batch-sticks, slow-monitor
@@ -146,7 +145,6 @@ static ssize_t counted(Side *side, ssize_t bytes) {
         ADD(*(route == 'n' ? &side->nvfs : route == 'p' ? &side->p2p : &side->posix), 1);
     }
     // Another GPU is busy meanwhile.
-    if (getenv("DOUBLE_ALONE")) return bytes;
     ADD(stats.gpu[0].reads.total, 1), ADD(stats.gpu[0].reads.nvfs, 1), ADD(stats.gpu[0].reads.bytes, 1 << 30);
     return bytes;
 }

@@ -47,6 +47,7 @@ impl Receipt {
                 "program",
                 format!("{program} ended{ending} after {took}; {processes} of its processes called cuFile"),
             ));
+            notes.extend(run.gaps().map(|gap| ("incomplete", gap.into())));
             if let Some(cause) = &run.first_failure {
                 notes.push(("failed calls", format!("{}; first {cause}", run.failed_calls)));
             }
