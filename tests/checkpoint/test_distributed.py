@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -74,3 +75,60 @@ def test_a_checkpoint_of_torchs_own_writer_loads_but_claims_no_route(tmp_path):
         reader.receipt()
     with pytest.raises(dcp.CheckpointException, match="no route or policy"):
         dcp.load(state, storage_reader=plugin.StorageReader(tmp_path, route="odirect"))
+
+
+def loaded_from(folder, **state):
+    dcp.load(state, storage_reader=plugin.StorageReader(folder))
+    return state
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_saves_that_overlap_each_leave_a_whole_checkpoint(tmp_path, is_shared):
+    """They share either their writer or their folder, and all have written their data before any commits."""
+    together = threading.Barrier(3, timeout=60)
+
+    class Writer(plugin.StorageWriter):
+        def finish(self, *arguments, **named):
+            together.wait()
+            super().finish(*arguments, **named)
+
+    shared, folders = Writer(tmp_path), [tmp_path / str(number * is_shared) for number in range(3)]
+    saves = [
+        dcp.async_save(
+            {"a": torch.full((9,), number)},
+            storage_writer=shared if is_shared else Writer(folder),
+            checkpoint_id=folder,
+        )
+        for number, folder in enumerate(folders)
+    ]
+    for save in saves:
+        save.result()
+    for number, folder in enumerate(folders):
+        assert int(loaded_from(folder, a=torch.full((9,), -1))["a"][0]) in ([number] if is_shared else range(3))
+        assert len(list(folder.iterdir())) == 2
+
+
+def test_a_save_replaces_the_other_kinds_of_checkpoint_or_is_refused(tmp_path):
+    def save(value, overwrite=True, **options):
+        dcp.save(
+            {"a": torch.full((3,), value)},
+            storage_writer=plugin.StorageWriter(tmp_path, overwrite=overwrite),
+            **options,
+        )
+
+    save(1.0, use_collectives=False)
+    with pytest.raises(dcp.CheckpointException, match="overwrite is false"):
+        save(2.0, overwrite=False)
+    dcp.save({"a": torch.zeros(3)}, checkpoint_id=tmp_path)
+    save(3.0)
+    with pytest.raises((dcp.CheckpointException, FileExistsError), match="of all ranks"):
+        save(4.0, use_collectives=False)
+    assert loaded_from(tmp_path, a=torch.zeros(3))["a"].tolist() == [3] * 3
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_views_that_overlap_come_back(tmp_path):
+    saved, loaded = torch.arange(8.0), torch.zeros(8)
+    dcp.save({"a": saved, "b": saved[:4], "c": saved[3:6]}, storage_writer=plugin.StorageWriter(tmp_path))
+    loaded_from(tmp_path, a=loaded, b=loaded[:4], c=loaded[3:6])
+    assert torch.equal(loaded, saved)

@@ -85,6 +85,40 @@ def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode_and_links(tm
     assert (link.is_symlink(), real.stat().st_mode & 0o777, described(load(real))) == (True, 0o600, described(tensors))
 
 
+def filled(value):
+    return {name: np.full(100, value, np.float32) for name in "abc"}
+
+
+def test_a_save_breaks_no_other_checkpoint(tmp_path):
+    base, linked, index = tmp_path / "base", tmp_path / "linked", "model.safetensors.index.json"
+    save_file(filled(1), base, max_shard_size=400)
+    linked.mkdir()
+    for path in base.iterdir():
+        (linked / path.name).symlink_to(path)
+    with pytest.raises(ValueError, match="link into another folder"):
+        save_file(filled(2), linked, max_shard_size=400)
+    with pytest.raises(ValueError, match="an index's"):
+        save_file(filled(2), base / index)
+    (base / index).rename(base / f"best.{index}")
+    for size in (800, 400):
+        save_file(filled(3), base, max_shard_size=size)
+    assert described(load(base / f"best.{index}")) == described(filled(1))
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, 400), (400, None), (400, 800)])
+def test_a_protected_checkpoint_is_not_replaced_in_any_form(tmp_path, old, new):
+    save_file(filled(1), tmp_path, max_shard_size=old)
+    next(tmp_path.glob("*.safetensors")).chmod(0o444)
+    # Root may write anything, unless it gives that up.
+    humble = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    program = (
+        f"import numpy, gpusluice as gs; gs.checkpoint.save_file({{'a': numpy.ones(3)}}, '.', max_shard_size={new})"
+    )
+    ended = subprocess.run([*humble, sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert "PermissionError" in ended.stderr
+    assert described(load(tmp_path)) == described(filled(1))
+
+
 def test_a_private_checkpoint_stays_private_in_shards(tmp_path):
     save_file(random_tensors(0), tmp_path)
     (tmp_path / "model.safetensors").chmod(0o600)

@@ -201,3 +201,12 @@ def test_a_policy_judges_each_call_and_an_excluded_put_stores_nothing(tmp_path):
     assert (len(store), store.receipt().verdict["outcome"]) == (0, "exclude")
     with pytest.warns(gs.Flagged), gs.KvStore(tmp_path, policy={"flag": rule}) as store:
         assert put(store, [0]) == [True]
+
+
+def test_an_open_that_fails_discards_nothing(tmp_path):
+    with gs.KvStore(tmp_path, block_bytes=64) as store:
+        store.put([b"a", b"b"], np.ones((2, 64), np.uint8))
+    with pytest.raises(OSError, match="nvme"):
+        gs.KvStore(tmp_path, capacity=64, route="nvme")
+    with gs.KvStore(tmp_path) as store:
+        assert len(store) == 2

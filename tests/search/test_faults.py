@@ -174,3 +174,9 @@ def test_a_list_is_not_wrapped_into_bytes(tmp_path):
         for query in ([256, 0], [-1, 0], [0.5, 0]):
             with pytest.raises(ValueError, match="the index holds uint8"):
                 index.search(query)
+
+
+def test_a_norm_that_another_build_left_is_named(prefix, tmp_path):
+    (tmp_path / "ann_metadata.bin").unlink()
+    (tmp_path / "ann_disk.index_max_base_norm.bin").write_bytes(struct.pack("<IIf", 1, 1, 2.5))
+    assert "max_base_norm.bin: it is of an inner-product index" in refusal(prefix, metric="l2")

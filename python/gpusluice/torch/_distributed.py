@@ -4,12 +4,16 @@ Each rank writes one safetensors file, under a name that no other save uses. The
 `.metadata`, which says where each chunk is, so a folder holds the old checkpoint or the new one at every moment.
 """
 
+import fcntl
 import io
 import os
 import pickle
 import re
+import threading
 import uuid
 from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +27,10 @@ from gpusluice import _native, checkpoint
 
 # Opens every entry of `.metadata` that is ours. The entries are plain tuples, so that torch alone can unpickle them.
 FORMAT, VERSION = "gpusluice", 1
-DATA_FILE = re.compile(r"__(\d+)_([0-9a-f]{32})\.safetensors")
+METADATA = ".metadata"
+DATA_FILE = re.compile(r"__\d+_[0-9a-f]{32}\.safetensors")
+# Ours, or one of torch's own writer.
+NAMED_FILE = re.compile(DATA_FILE.pattern.encode() + rb"|__\d+_\d+\.distcp")
 
 
 def _storable(tensor: Any) -> Any:
@@ -36,6 +43,48 @@ def _done(value: Any) -> Any:
     future = torch.futures.Future()
     future.set_result(value)
     return future
+
+
+@dataclass
+class _Save:
+    folder: Path
+    metadata: str = METADATA
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def replaced(self) -> list[Path]:
+        """The metadata of what this save replaces: that of all ranks also stands for each rank's own."""
+        return sorted(self.folder.glob(self.metadata)) + sorted(self.folder.glob(f"__*{METADATA}")) * (
+            self.metadata == METADATA
+        )
+
+    def commit(self, metadata: bytes) -> None:
+        """Removes only what the older metadata names, since other files may be those of a save in flight."""
+        folder = os.open(self.folder, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # Not every file system has locks.
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            older = self.replaced()
+            # Unpickling could run code.
+            named = {name for path in older for name in NAMED_FILE.findall(path.read_bytes())}
+            _native.save_bytes(self.folder / self.metadata, metadata)
+            others = [path.name for path in older if path.name != self.metadata]
+            for name in [*others, *map(os.fsdecode, named - set(NAMED_FILE.findall(metadata)))]:
+                (self.folder / name).unlink(missing_ok=True)
+        finally:
+            with suppress(OSError):  # A forked child would keep it.
+                fcntl.flock(folder, fcntl.LOCK_UN)
+            os.close(folder)
+
+
+def _apart(parts: list[tuple[str, Any, Any]]) -> list[list[tuple[str, Any, Any]]]:
+    """Deals parts into loads in which no two destinations overlap, as views of one buffer may."""
+    loads: list[list[tuple[str, Any, Any]]] = []
+    for part in sorted(parts, key=lambda part: part[2].data_ptr()):
+        load = next((load for load in loads if load[-1][2].data_ptr() + load[-1][2].nbytes <= part[2].data_ptr()), None)
+        if load is None:
+            loads.append(load := [])
+        load.append(part)
+    return loads
 
 
 class _Accounts:
@@ -80,9 +129,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     ) -> None:
         self.overwrite = overwrite
         self._accounts = _Accounts(receipts, route=route, policy=policy, pinned=pinned, threads=threads)
-        self._is_alone = False
         self.path = Path(path)
-        self.reset()
+        self._saves: dict[int, _Save] = {}
 
     def receipt(self) -> _native.Receipt:
         """This rank's receipt for the last save."""
@@ -97,30 +145,37 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         return "://" not in os.fspath(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self.path = Path(checkpoint_id or self.path)
-        self._save_id = uuid.uuid4().hex
+        self.path = path = Path(checkpoint_id or self.path)
+        self._saves[threading.get_ident()] = _Save(path)
+
+    @property
+    def _save(self) -> _Save:
+        """Saves that overlap share a writer, and each makes all its calls on a thread of its own."""
+        return self._saves.setdefault(threading.get_ident(), _Save(self.path))
 
     def storage_meta(self) -> Any:
-        return StorageMeta(checkpoint_id=self.path, save_id=self._save_id)
+        return StorageMeta(checkpoint_id=self._save.folder, save_id=self._save.id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._accounts.start(kwargs.get("rank"))
         # Without collectives every rank is the coordinator of a checkpoint of its own.
-        self._is_alone = not kwargs.get("use_collectives", True)
-        self._metadata = self.path / (f"__{self._accounts.rank}.metadata" if self._is_alone else ".metadata")
-        self.reset()
+        metadata = METADATA if kwargs.get("use_collectives", True) else f"__{self._accounts.rank}{METADATA}"
+        self._saves[threading.get_ident()] = _Save(self._save.folder, metadata)
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        if not self.overwrite and self._metadata.exists():
-            raise FileExistsError(f"{self.path} holds a checkpoint, and overwrite is false")
-        self.path.mkdir(parents=True, exist_ok=True)
+        save = self._save
+        if save.metadata != METADATA and (save.folder / METADATA).exists():
+            raise FileExistsError(f"{save.folder} holds a checkpoint of all ranks, which would hide this rank's own")
+        if not self.overwrite and save.replaced():
+            raise FileExistsError(f"{save.folder} holds a checkpoint, and overwrite is false")
+        save.folder.mkdir(parents=True, exist_ok=True)
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        file, tensors, results = f"__{self._accounts.rank}_{self._save_id}.safetensors", {}, []
+        file, tensors, results = f"__{self._accounts.rank}_{self._save.id}.safetensors", {}, []
         for item in plan.items:
             data, name = planner.resolve_data(item), item.index.fqn
             if item.type == WriteItemType.BYTE_IO:
@@ -132,19 +187,14 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                 name += "'"
             tensors[name] = tensor
             results.append(WriteResult(item.index, tensor.nbytes, (FORMAT, VERSION, file, name)))
-        receipt = checkpoint.save_file(tensors, self.path / file, {"format": "pt"}, **self._accounts.settings)
+        receipt = checkpoint.save_file(tensors, self._save.folder / file, {"format": "pt"}, **self._accounts.settings)
         self._accounts.enter("save", receipt)
         return _done(results)
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         metadata.storage_data = {result.index: result.storage_data for own in results for result in own}
         metadata.storage_meta = self.storage_meta()
-        _native.save_bytes(self._metadata, pickle.dumps(metadata))
-        used = {file for _, _, file, _ in metadata.storage_data.values()}
-        for path in self.path.iterdir():
-            match = DATA_FILE.fullmatch(path.name)
-            if match and path.name not in used and not (self._is_alone and int(match[1]) != self._accounts.rank):
-                path.unlink(missing_ok=True)
+        self._saves.pop(threading.get_ident()).commit(pickle.dumps(metadata))
 
 
 class StorageReader(dcp.FileSystemReader):  # type: ignore[misc]
@@ -201,7 +251,8 @@ class StorageReader(dcp.FileSystemReader):  # type: ignore[misc]
             for name, item, to in tensors:
                 box = zip(item.storage_offsets, item.lengths, strict=True)
                 parts.append((name, tuple(slice(start, start + length) for start, length in box), _storable(to)))
-            stored.load_parts(parts, cast=True)
+            for load in _apart(parts):
+                stored.load_parts(load, cast=True)
             for _, item, to in tensors:
                 planner.commit_tensor(item, to)
             return stored.receipt()

@@ -4,12 +4,22 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
 
 use super::malformed;
 use crate::{Error, Mode, Result};
 
-const LONGEST: u64 = 1 << 30;
+/// Room for over a million tensors.
+const LONGEST: u64 = 128 << 20;
+
+/// Other keys are passed over, and so take no memory.
+#[derive(Deserialize)]
+struct Document<'a> {
+    #[serde(borrow)]
+    weight_map: Option<BTreeMap<String, &'a RawValue>>,
+}
 
 /// The tensors of each file, by its path from the index's folder.
 #[derive(Debug, Default)]
@@ -18,7 +28,11 @@ pub(super) struct Index(pub(super) BTreeMap<PathBuf, Vec<String>>);
 impl Index {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
-        let read = Mode::Read.open(path)?.take(LONGEST).read_to_end(&mut bytes);
+        let file = Mode::Read.open(path)?;
+        if file.metadata().is_ok_and(|facts| facts.len() > LONGEST) {
+            return Err(malformed(format!("an index has at most {LONGEST} bytes, and this has more")).on(path));
+        }
+        let read = file.take(LONGEST).read_to_end(&mut bytes);
         read.map_err(|error| Error::io("read it", error))
             .and_then(|_| Self::parse(&bytes))
             .map_err(|error| error.on(path))
@@ -27,19 +41,22 @@ impl Index {
     fn parse(bytes: &[u8]) -> Result<Self> {
         let text = crate::array::decode(bytes);
         let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']);
-        let index: Value =
-            serde_json::from_str(text).map_err(|error| malformed(format!("the index is not valid JSON: {error}")))?;
-        let Some(weights) = index.get("weight_map").and_then(Value::as_object) else {
-            return Err(malformed("it is not a checkpoint's index: it has no \"weight_map\" from tensors to files"));
+        let no_index = |detail: String| {
+            malformed(format!("it is not a checkpoint's index: it has no \"weight_map\" from tensors to files{detail}"))
         };
+        let index: Document = serde_json::from_str(text).map_err(|error| match error.is_data() {
+            true => no_index(format!(" ({error})")),
+            false => malformed(format!("the index is not valid JSON: {error}")),
+        })?;
         let mut files = Self::default();
-        for (name, file) in weights {
-            let Some(inside) = file.as_str().and_then(inside_folder) else {
+        for (name, file) in index.weight_map.ok_or_else(|| no_index(String::new()))? {
+            let Some(inside) = serde_json::from_str::<String>(file.get()).ok().as_deref().and_then(inside_folder)
+            else {
                 return Err(malformed(format!(
                     "tensor {name:?} is in {file}, which is no file inside the index's folder"
                 )));
             };
-            files.0.entry(inside).or_default().push(name.clone());
+            files.0.entry(inside).or_default().push(name);
         }
         Ok(files)
     }

@@ -15,7 +15,7 @@ pub(super) enum Found {
     Index(PathBuf),
 }
 
-fn ends_with(path: &Path, end: &str) -> bool {
+pub(super) fn ends_with(path: &Path, end: &str) -> bool {
     path.as_os_str().as_bytes().to_ascii_lowercase().ends_with(end.as_bytes())
 }
 

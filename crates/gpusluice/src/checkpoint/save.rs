@@ -4,11 +4,11 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::{Access, AtFlags, CWD, FlockOperation, accessat, flock};
 
 use super::header::METADATA;
 use super::index::Index;
-use super::naming::{Names, is_there};
+use super::naming::{Names, ends_with, is_there};
 use super::{Element, Metadata, background, shard};
 use crate::provenance::Operation;
 use crate::total::Total;
@@ -85,13 +85,37 @@ impl SaveOptions {
         if self.shard_bytes.is_some() && fs::metadata(&names.single).is_ok_and(|old| !old.is_file()) {
             return Err(Error::invalid("shards cannot go to a pipe or a device; name a folder").on(&path));
         }
+        if self.shard_bytes.is_none() && ends_with(&names.single, ".json") {
+            return Err(Error::invalid("this name is an index's; save in shards, or name a folder or a file").on(&path));
+        }
         background::wait_for_earlier(&names.single);
+        if self.shard_bytes.is_some() || names.is_folder {
+            require_replaceable(&names, self.shard_bytes.is_some())?;
+        }
         if names.is_folder {
             crate::save::make_folder(names.folder())?;
         }
         let last = Save::begin(if self.shard_bytes.is_some() { names.index() } else { names.single.clone() })?;
         Ok(Draft { options: self.clone(), names, last })
     }
+}
+
+/// Refuses now to break or remove what belongs to another folder's checkpoint, or is protected.
+fn require_replaceable(names: &Names, is_sharded: bool) -> Result<()> {
+    let index = names.index();
+    let home = |path: &Path| path.canonicalize().ok();
+    if is_sharded && home(&index).is_some_and(|real| real.parent() != home(names.folder()).as_deref()) {
+        let problem =
+            "it is a link into another folder, whose checkpoint a new index would break; remove the link first";
+        return Err(Error::invalid(problem).on(&index));
+    }
+    let shards = Index::read(&index).unwrap_or_default().0.into_keys().filter(|name| names.is_shard(name));
+    let all = shards.map(|name| names.folder().join(name)).chain([index, names.single.clone()]);
+    // Removing a link leaves its file as it is.
+    all.filter(|path| path.symlink_metadata().is_ok_and(|facts| facts.is_file())).try_for_each(|path| {
+        accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS)
+            .map_err(|errno| Error::io("replace it", errno).on(&path))
+    })
 }
 
 fn check(sources: &[Source]) -> Result<()> {
@@ -143,9 +167,9 @@ impl Draft {
         if let Some(most) = options.shard_bytes {
             let bytes = sources.iter().map(|source| source.buffer.len() as u64).sum();
             let groups = group(sources, most);
-            // What no index lists is left from a save that was killed, unless there is no index to say so.
+            // A file that this index does not list may belong to another.
             let is_taken = |name: &Path| {
-                old.as_ref().map_or_else(|| is_there(&names.folder().join(name)), |old| old.0.contains_key(name))
+                is_there(&names.folder().join(name)) || old.as_ref().is_some_and(|old| old.0.contains_key(name))
             };
             let model = old
                 .iter()
@@ -155,8 +179,6 @@ impl Draft {
             let model = model.filter_map(|path| fs::metadata(path).ok()).next();
             for (name, sources) in names.shards(groups.len(), is_taken).into_iter().zip(groups) {
                 let path = names.folder().join(&name);
-                // A link of that name may lead to a file that others share.
-                let _ = fs::remove_file(&path);
                 let save = Save::begin(&path)?;
                 new.0.insert(name, sources.iter().map(|source| source.name.clone()).collect());
                 write(&save, sources)?;

@@ -59,8 +59,13 @@ pub(super) struct Disk {
 }
 
 impl Disk {
-    /// Locks the store, and reads a record or none for each block that it has room for.
-    pub(super) fn open(folder: &Path, options: &KvOptions) -> Result<(Self, Vec<Option<Record>>)> {
+    /// Locks the store, and reads a record or none for each block that it has room for. `prepare` is given the blocks'
+    /// path, and can still fail before a smaller capacity has discarded any.
+    pub(super) fn open<T>(
+        folder: &Path,
+        options: &KvOptions,
+        prepare: impl FnOnce(&Path) -> Result<T>,
+    ) -> Result<(Self, Vec<Option<Record>>, T)> {
         let (index_path, blocks_path) = (folder.join(INDEX), folder.join(BLOCKS));
         if !index_path.exists() {
             geometry(None, options)?;
@@ -82,6 +87,7 @@ impl Disk {
             blocks_path,
             block_bytes,
         };
+        let prepared = prepare(&disk.blocks_path)?;
         if stored != Some((block_bytes, capacity)) {
             let header = sealed([MAGIC, VERSION, block_bytes, capacity, 0, 0, 0], 0);
             let written = disk.write_lines(&header, 0).and_then(|()| disk.index.sync_data());
@@ -89,7 +95,7 @@ impl Disk {
         }
         let records = disk.read_records().map_err(|error| disk.failed("read", error))?;
         disk.trim(records.len()).map_err(|error| disk.failed("shorten", error))?;
-        Ok((disk, records))
+        Ok((disk, records, prepared))
     }
 
     fn read_records(&self) -> io::Result<Vec<Option<Record>>> {

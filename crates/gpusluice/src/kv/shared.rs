@@ -101,13 +101,16 @@ impl Shared {
     pub(super) fn open(folder: &Path, options: &KvOptions) -> Result<Self> {
         // A pager opens the file again, perhaps from another working folder.
         let folder = std::path::absolute(folder).map_err(|error| Error::io("open it", error))?;
-        let (disk, records) = Disk::open(&folder, options)?;
+        let files = options.files.clone().read_once().reads_first();
+        let (disk, records, (reader, writer)) = Disk::open(&folder, options, |blocks| {
+            let reader = files.clone().mode(Mode::Read).open(blocks)?;
+            Ok((reader, files.mode(Mode::Update).staging(WRITER_STAGING).open(blocks)?))
+        })?;
         let (directory, stale) = Directory::of(&records);
         disk.write(stale.into_iter().map(|number| (number, None)))?;
-        let files = options.files.clone().read_once().reads_first();
         Ok(Self {
-            reader: files.clone().mode(Mode::Read).open(&disk.blocks_path)?,
-            writer: files.mode(Mode::Update).staging(WRITER_STAGING).open(&disk.blocks_path)?,
+            reader,
+            writer,
             options: options.files.clone(),
             summer: Summer::default(),
             state: Mutex::new(State {

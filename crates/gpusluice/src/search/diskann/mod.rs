@@ -63,6 +63,9 @@ impl Description {
 
         let metadata = Source::optional(&paths.metadata)?.map(Metadata::read).transpose()?;
         let norm = Source::optional(&paths.norm)?;
+        if let (None, Some(norm)) = (&metadata, &norm) {
+            require_lifted(&graph, &nodes, norm)?;
+        }
         // A norm that an earlier build left behind does not outweigh the metadata.
         let told = metadata.as_ref().map(|metadata| (metadata.metric, &metadata.source));
         let metric = settle("metric", metric, told.or(norm.as_ref().map(|norm| (Metric::InnerProduct, norm))))?;
@@ -125,6 +128,18 @@ fn settle<T: PartialEq + std::fmt::Display>(
         }
         (given, told) => Ok(given.or(told.map(|(told, _)| told))),
     }
+}
+
+/// Only the norm's file says that the vectors have been given a length of 1, so see that they have.
+fn require_lifted(graph: &Graph, nodes: &Source, norm: &Source) -> Result<()> {
+    let node = nodes.read(graph.address_of(graph.medoid), graph.node_bytes.into(), "a node")?;
+    let vector = node.get(..4 * graph.dims as usize).map(|bytes| Element::Float32.decode(bytes)).unwrap_or_default();
+    if (vector.iter().map(|value| value * value).sum::<f32>() - 1.0).abs() < 0.01 {
+        return Ok(());
+    }
+    let other = nodes.path.display();
+    Err(norm
+        .malformed(format!("it is of an inner-product index, and {other} is not one; remove it if it is left over")))
 }
 
 fn greatest_length(source: &Source) -> Result<f32> {
