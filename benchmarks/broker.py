@@ -18,17 +18,19 @@ IN_PROCESS = "Q1"
 
 
 @contextmanager
-def granted(path: Path) -> Iterator[str]:
+def granted(path: Path, access: str = "read", socket: Path | None = None) -> Iterator[str]:
     """Runs a broker that grants `path` to this user, and gives the grant's address."""
     with tempfile.TemporaryDirectory() as folder:
-        grants, name = Path(folder, "grants.toml"), json.dumps(str(path), ensure_ascii=False)
-        grants.write_text(f"socket = 'socket'\n[grants.table]\nuser = {os.geteuid()}\nfile = {name}\n", "utf-8")
+        grants, socket = Path(folder, "grants.toml"), socket or Path(folder, "socket")
+        name, where = (json.dumps(str(text), ensure_ascii=False) for text in (path, socket))
+        grant = f"user = {os.geteuid()}\nfile = {name}\naccess = '{access}'"
+        grants.write_text(f"socket = {where}\n[grants.table]\n{grant}\n", "utf-8")
         command = ["gpusluice", "broker", "--config", str(grants)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as broker:
             try:
                 if not (broker.stdout and broker.stdout.readline()):
                     raise RuntimeError(f"the broker did not start: {broker.communicate()[1]}")
-                yield f"nvme://table?broker={folder}/socket"
+                yield f"nvme://table?broker={socket}"
             finally:
                 broker.terminate()
 

@@ -1,6 +1,8 @@
 """Grants from Python, through a broker of the test's own over a file."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -33,3 +35,34 @@ def test_a_volume_on_a_grant_reads_its_file_and_refusals_are_the_usual_errors(pa
             gs.open(grant)
     with pytest.raises(ConnectionRefusedError, match="no broker is listening"):
         gs.Volume(grant)
+
+
+def test_lines_from_before_a_restart_of_the_broker_overwrite_nothing(tmp_path):
+    np.save(path := tmp_path / "table.npy", np.zeros((99, 8)))
+    with granted(path, "write", tmp_path / "socket") as grant:
+        table = gs.Table(grant, device="cpu", mode="r+")
+        table.scatter([0], np.ones((1, 8)))
+    with granted(path, "write", tmp_path / "socket"):
+        with gs.Table(grant, device="cpu", mode="r+") as other:
+            other.scatter([1], np.full((1, 8), 2.0))
+        with pytest.raises(OSError, match=r"restarted.*dropped"):
+            table.invalidate()
+        table.invalidate()
+        assert table[[0, 1]][:, 0].tolist() == [0, 2]
+        table.close()
+    assert np.load(path)[:2, 0].tolist() == [0, 2]
+
+
+def test_a_killed_writer_s_child_does_not_keep_its_grant(tmp_path):
+    (path := tmp_path / "data.bin").write_bytes(bytes(4096))
+    program = """if True:
+        import os, sys, gpusluice as gs
+        volume = gs.Volume(sys.argv[1], device="cpu", mode="r+")
+        os.kill(os.getpid(), 9) if os.fork() else (sys.stdin.read(), os._exit(0))"""
+    with (
+        granted(path, "write") as grant,
+        subprocess.Popen([sys.executable, "-c", program, grant], stdin=subprocess.PIPE) as writer,
+    ):
+        assert writer.wait(60) == -9
+        with gs.Volume(grant, device="cpu", mode="r+") as volume:
+            assert volume.size == 4096

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -255,3 +257,35 @@ def test_a_forked_child_opens_the_table_for_itself(tmp_path, rows):
         child.join(30)
         assert child.exitcode == 0
         assert same(table[:], rows)
+
+
+def test_invalidating_refuses_a_file_that_another_has_replaced(tmp_path):
+    np.save(tmp_path / "old.npy", np.zeros((9, 4)))
+    np.save(tmp_path / "new.npy", np.ones((9, 4)))
+    table = gs.Table(tmp_path / "old.npy", device="cpu")
+    (tmp_path / "new.npy").replace(tmp_path / "old.npy")
+    with pytest.raises(OSError, match="another file has taken its name"):
+        table.invalidate()
+    with pytest.raises(OSError, match="open it again"):
+        table[[1]]
+
+
+def test_closing_leaves_a_file_that_was_saved_anew_as_it_is(tmp_path):
+    np.save(path := tmp_path / "table.npy", np.zeros((100, 4)))
+    table = gs.Table(path, device="cpu", mode="r+")
+    table.scatter([1], np.full((1, 4), 7.0))
+    np.save(path, np.ones((50, 4)))
+    with pytest.raises(OSError, match="have been dropped"):
+        table.close()
+    assert (np.load(path) == 1).all()
+
+
+def test_scatters_land_at_exit_though_a_thread_keeps_the_table(tmp_path):
+    np.save(path := tmp_path / "table.npy", np.zeros((9, 4)))
+    program = """if True:
+        import sys, threading, time, numpy as np, gpusluice as gs
+        table = gs.Table(sys.argv[1], device="cpu", mode="r+")
+        table.scatter([1], np.ones((1, 4)))
+        threading.Thread(target=lambda: time.sleep(99), daemon=True).start()"""
+    subprocess.run([sys.executable, "-c", program, path], check=True, timeout=60)
+    assert np.load(path).sum(1).tolist() == [0, 4] + [0] * 7

@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,6 +11,11 @@ from gpusluice import _frameworks, _native
 
 # For a loader's workers. A cache in each would only repeat the page cache.
 _ON_HOST = {"device": "cpu", "cache": 0}
+
+
+def _close_if_own(table: _native.Table, process: int) -> None:
+    if os.getpid() == process:
+        table.close()
 
 
 def _one_index(ids: Any) -> Any:
@@ -68,7 +74,7 @@ class Table:
         self._shape = tuple(shape)
         self._closed = False
         # By process. A forked child keeps its parent's untouched, since it can neither use nor free it.
-        self._opened = {os.getpid(): table} if table else {}
+        self._opened = {os.getpid(): self._kept(table)} if table else {}
         self._opening: dict[int, threading.Lock] = {}
 
     @property
@@ -77,7 +83,7 @@ class Table:
         if process not in self._opened:
             with self._opening.setdefault(process, threading.Lock()):
                 if process not in self._opened:
-                    self._opened[process] = self._open()
+                    self._opened[process] = self._kept(self._open())
         return self._opened[process]
 
     def _open(self) -> _native.Table:
@@ -88,6 +94,12 @@ class Table:
         if table.facts != (list(self._shape), self._dtype, self._row_bytes):
             table.close()
             raise ValueError(f"{self._name}: its type or shape has changed since the table was first opened")
+        return table
+
+    def _kept(self, table: _native.Table) -> _native.Table:
+        if "+" in self._options["mode"]:
+            # Dirty lines are in device memory, so they are written back when this is collected, or at exit.
+            weakref.finalize(self, _close_if_own, table, os.getpid())
         return table
 
     def _moves_to_host(self) -> bool:

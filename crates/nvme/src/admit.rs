@@ -29,11 +29,12 @@ impl Gate {
         }
         let index = (command.namespace as usize).wrapping_sub(1);
         let namespace = self.namespaces.get(index).ok_or(Status::INVALID_NAMESPACE)?;
+        // Linux reports a lost write to one flush only, which must be its writer's.
+        if opcode != Opcode::Read && !namespace.writable {
+            return Err(Status::WRITE_PROTECTED);
+        }
         if opcode == Opcode::Flush {
             return Ok(Request { ticket, opcode, namespace: index, offset: 0, payload: Payload::default() });
-        }
-        if opcode == Opcode::Write && !namespace.writable {
-            return Err(Status::WRITE_PROTECTED);
         }
         let block_bytes = u64::from(namespace.block_bytes);
         let len = (u64::from(command.last_block) + 1) * block_bytes;

@@ -111,6 +111,10 @@ impl Backing {
         }
     }
 
+    pub(super) fn broker(&self) -> Option<u64> {
+        if let Self::Granted(attached) = self { Some(attached.broker) } else { None }
+    }
+
     pub(super) fn writes_begun(&self) -> u64 {
         self.queues().map_or(0, |queues| queues.files.writes_begun())
     }

@@ -40,6 +40,11 @@ impl Mark {
         Ok(Self { at: Instant::now(), device, served })
     }
 
+    /// The bytes that kernels have written.
+    pub(super) fn written(&self) -> u64 {
+        self.device[Counter::WrittenBytes as usize]
+    }
+
     /// Writes what has happened since `earlier` into `receipt`.
     pub(super) fn account(&self, earlier: &Self, line: u64, unserved: Option<Unserved>, receipt: &mut Receipt) {
         let mut served = self.served.combine(&earlier.served, u64::saturating_sub);

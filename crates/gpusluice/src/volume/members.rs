@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -64,8 +65,22 @@ impl Drop for Claim {
 #[derive(Debug)]
 pub(super) struct Member {
     pub(super) path: PathBuf,
+    /// The path, whatever the working folder becomes.
+    whole_path: PathBuf,
     pub(super) extent: Extent,
     stamp: Stamp,
+}
+
+impl Member {
+    fn require_not_replaced(&self) -> Result<()> {
+        match (self.whole_path.metadata(), self.extent.file.metadata()) {
+            (Ok(named), Ok(open)) if (named.dev(), named.ino()) != (open.dev(), open.ino()) => {
+                Err(Error::from(ErrorKind::Changed("another file has taken its name; open it again".into()))
+                    .on(&self.path))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -108,7 +123,8 @@ impl Members {
             members
                 .claims
                 .push(Claim::new(&file, stamp.inode, options.mode.is_writable()).map_err(|error| error.on(path))?);
-            members.list.push(Member { path: path.into(), extent: Extent { file, range: 0..0 }, stamp });
+            let whole_path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+            members.list.push(Member { path: path.into(), whole_path, extent: Extent { file, range: 0..0 }, stamp });
         }
         if members.list.is_empty() {
             return Err(Error::invalid("a volume needs at least one file"));
@@ -155,6 +171,7 @@ impl Members {
         if let Some(len) = self.grant.as_mut().map(Grant::measure).transpose()? {
             return self.can_number(len).map(|()| self.len = len);
         }
+        self.list.iter().try_for_each(Member::require_not_replaced)?;
         let stamps = self.stamps()?;
         let range_of = |stamp: &Stamp| self.window.clone().unwrap_or(0..stamp.len);
         let len = stamps.iter().map(range_of).fold(0_u64, |sum, range| sum.saturating_add(range.end - range.start));
@@ -186,6 +203,10 @@ impl Members {
 
     pub(super) fn stamps(&self) -> Result<Vec<Stamp>> {
         self.list.iter().map(|member| stamp_of(&member.extent.file, &member.path)).collect()
+    }
+
+    pub(super) fn has_shrunk(&self) -> Result<bool> {
+        Ok(self.list.iter().zip(self.stamps()?).any(|(member, now)| now.len < member.stamp.len))
     }
 
     /// Fails if someone else has changed a file. After writes of our own, only its length can tell.

@@ -192,7 +192,7 @@ impl Volume {
         self.with(|session| Ok(session.served_commands()))
     }
 
-    /// Flushes and releases everything, and returns the first failure. Closing again does nothing.
+    /// Flushes and releases everything, and returns the failure of that, or else the first. Closing again does nothing.
     pub fn close(&self) -> Result<()> {
         if self.is_closed() {
             return Ok(());

@@ -41,6 +41,10 @@ pub(super) struct Session {
     served_before: Counts,
     /// The server's count when the files were last stamped.
     writes_stamped: u64,
+    /// What kernels had written at the last flush.
+    flushed: u64,
+    /// The run of the broker that the cache was filled from.
+    broker: Option<u64>,
     /// Kept here when the device's record is cleared.
     first_error: Option<Error>,
 }
@@ -73,10 +77,13 @@ impl Session {
             provenance,
             served_before: Counts::default(),
             writes_stamped: 0,
+            flushed: 0,
+            broker: None,
             first_error: None,
             members,
         };
         session.attach()?;
+        session.broker = session.backing.broker();
         session.opened = Mark::zero();
         session.require_chance()?;
         Ok(session)
@@ -210,7 +217,23 @@ impl Session {
         self.beacon.clear();
         // SAFETY: inside the books, and waited for here.
         unsafe { self.stream.fill(self.books.address() + HEALTH as u64, 0, HEALTH_BYTES) }?;
-        Ok(self.stream.spin()?)
+        self.stream.spin()?;
+        // Others may have written meanwhile, and the grant may now stand for other storage.
+        if std::mem::replace(&mut self.broker, self.backing.broker()) != self.broker {
+            self.drop_cache("the broker has been restarted")?;
+        }
+        Ok(())
+    }
+
+    /// For lines that would spoil what storage holds now. Fails if any had been written since the last flush.
+    fn drop_cache(&mut self, why: &str) -> Result<()> {
+        self.cache.clear(&self.stream)?;
+        let written = self.mark()?.written();
+        if std::mem::replace(&mut self.flushed, written) == written {
+            return Ok(());
+        }
+        let problem = format!("{why}, so the writes since the last flush have been dropped");
+        Err(Error::from(ErrorKind::Changed(problem)).on(self.members.path()))
     }
 
     /// Finishes prefetches, and makes every write durable. It fails only if that does, whatever failed before.
@@ -222,6 +245,11 @@ impl Session {
     }
 
     fn write_back(&mut self) -> Result<()> {
+        if self.is_writable() && self.members.has_shrunk()? {
+            // A fill that is still in flight must not outlive its line.
+            self.detach()?;
+            self.drop_cache("it has been cut short or rewritten while a volume had it open")?;
+        }
         if self.beacon.has_fault() || matches!(self.backing, Backing::Detached) {
             self.recover()?;
         }
@@ -237,6 +265,9 @@ impl Session {
             }
         }
         self.fault()?;
+        if self.is_writable() {
+            self.flushed = self.mark()?.written();
+        }
         let writes = self.backing.writes_begun();
         if writes != self.writes_stamped {
             self.members.restamp()?;
@@ -285,13 +316,15 @@ impl Session {
         receipt
     }
 
-    /// Flushes, and leaves the handle closed. Returns the first error, and the last receipt.
+    /// Flushes, and leaves the handle closed. Returns the gravest error, and the last receipt.
     pub(super) fn close(mut self) -> (Result<()>, Result<Receipt>) {
         let idle = self.device().synchronize().map_err(|error| Error::from(error).on(self.members.path()));
-        if idle.is_ok() && (self.is_writable() || !self.beacon.has_halted()) {
-            let _ = self.settle();
-        }
-        let outcome = idle.and_then(|()| self.check());
+        let settled =
+            if idle.is_ok() && (self.is_writable() || !self.beacon.has_halted()) { self.settle() } else { Ok(()) };
+        // A lost write outranks an earlier error, unless that says why storage is out of reach.
+        let is_out_of_reach = matches!(self.backing, Backing::Detached) && self.members.grant.is_some();
+        let lost = if self.is_writable() && !is_out_of_reach { settled } else { Ok(()) };
+        let outcome = idle.and(lost).and_then(|()| self.check());
         let detached = self.detach().or_else(|error| self.publish(State::default()).and(Err(error)));
         let receipt = self.receipt_since(&self.opened);
         std::mem::forget(self.state.take());

@@ -129,6 +129,20 @@ fn flush_and_close_return_only_after_a_flush_command_and_report_its_failure() {
 }
 
 #[test]
+fn close_reports_a_lost_write_before_an_earlier_bad_call() {
+    for rig in rigs() {
+        let disk = Disk::new(1 << 16);
+        let (volume, faults) = faulty(rig.options().mode(Mode::Update), &disk);
+        assert_eq!(
+            (read(rig, &volume, 1 << 20, 8).0, write(rig, &volume, 0, &[2; 512])),
+            (status::OUT_OF_RANGE, status::OK)
+        );
+        faults.fail(Opcode::Write, 1);
+        assert!(volume.close().unwrap_err().to_string().contains("write fault"));
+    }
+}
+
+#[test]
 fn bad_calls_move_nothing_and_reach_the_host() {
     for rig in rigs() {
         let disk = Disk::new(1000);

@@ -90,6 +90,8 @@ pub(super) struct DoorbellPlace {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Description {
+    /// Differs for each run of the broker.
+    pub broker: u64,
     /// Who answers the queues.
     pub mode: Mode,
     /// Whether it may be written.
@@ -233,6 +235,13 @@ impl Socket {
                 polled => return Ok(polled.map(drop)?),
             }
         }
+    }
+
+    /// Waits for a message or a hang-up. False if `process`, a pidfd, has ended first.
+    pub(super) fn wait_while_alive(&self, process: &OwnedFd) -> io::Result<bool> {
+        let mut both = [&self.0, process].map(|watched| PollFd::new(watched, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut both, None))?;
+        Ok(both[1].revents().is_empty())
     }
 
     /// Ends the connection for every process that shares it, and wakes those that wait on it.

@@ -1,8 +1,10 @@
 //! The drives and files that a broker has taken, and the grants that are made of them.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
+use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
@@ -49,7 +51,9 @@ impl Description {
                 "drives with blocks of {block_bytes} and of {other} bytes cannot be striped together"
             );
         }
+        static RUN: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
         Ok(Self {
+            broker: *RUN,
             mode: grant.mode,
             writable: grant.writable,
             peer: grant.peer,

@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
 use super::caller::Caller;
 use super::claims::{Claim, Claims};
 use super::exclusive::{CLIENT_BUS, Exclusive};
@@ -159,11 +161,17 @@ impl Visit<'_> {
         ended
     }
 
-    /// Until the client hangs up.
+    /// Until the client hangs up or dies.
     fn stay(&self, offer: &Offer, claim: &Claim<'_>, service: Option<&Service>) -> io::Result<()> {
         self.log(format_args!("attached to {:?}", offer.grant.name));
         let socket = &self.visitor.socket;
+        // A forked child keeps the socket open after the client has died.
+        let process = Pid::from_raw(self.visitor.caller.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let listen = || loop {
+            if !process.as_ref().map_or(Ok(true), |process| socket.wait_while_alive(process))? {
+                socket.hang_up();
+                return Ok(());
+            }
             match (socket.receive(None)?, service) {
                 (None, _) => return Ok(()),
                 (Some((Ask::Report, _)), Some(service)) => socket.send(&Say::Reported(service.report()), &[])?,

@@ -122,7 +122,7 @@ impl FileChannel {
             });
         }
         while let Some(&place) = self.vacant.last() {
-            let Some(transfer) = self.waiting.front() else { break };
+            let Some(transfer) = self.waiting.front_mut() else { break };
             // SAFETY: the transfer, and so its memory, stays in `at_drive` until its completion.
             if unsafe { ring.submission().push(&transfer.entry().user_data(place as u64)) }.is_err() {
                 break;

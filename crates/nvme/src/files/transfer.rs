@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
+use std::ptr::null_mut;
 
 use io_uring::{opcode, squeue, types};
 
@@ -18,7 +19,8 @@ pub(super) struct Transfer {
     wanted: Range<u64>,
     /// `wanted`, widened to the alignment that the descriptor needs.
     span: Range<u64>,
-    /// The memory for `span`: the payload itself, or a part of `bounce`.
+    alignment: u64,
+    /// The memory for `span`: the payload itself, or a part of `bounce`. Null until that is made.
     buffer: *mut u8,
     bounce: Vec<u8>,
     done: usize,
@@ -31,27 +33,42 @@ impl Transfer {
         let asked = request.range().end - request.range().start;
         let fits = span == wanted && wanted.end - wanted.start == asked;
         let in_place = request.payload().contiguous().filter(|&start| fits && (start as u64).is_multiple_of(alignment));
-        let mut bounce = Vec::new();
-        let buffer = in_place.unwrap_or_else(|| {
-            bounce.resize(((span.end - span.start).max(asked) + alignment) as usize, 0);
-            let start = bounce.as_mut_ptr();
-            let start = start.wrapping_add(start.align_offset(alignment as usize));
-            if request.opcode() == Opcode::Write {
-                // SAFETY: there is room for the payload, whose request is still open.
-                unsafe { request.payload().gather(start) };
-            }
-            start
-        });
-        Self { request, source, descriptor: file.as_raw_fd(), wanted, span, buffer, bounce, done: 0 }
+        let (descriptor, bounce) = (file.as_raw_fd(), Vec::new());
+        Self {
+            request,
+            source,
+            descriptor,
+            wanted,
+            span,
+            alignment,
+            buffer: in_place.unwrap_or(null_mut()),
+            bounce,
+            done: 0,
+        }
     }
 
-    fn rest(&self) -> (*mut u8, usize, u64) {
+    /// Put off until the transfer's turn, so that a client cannot take memory by queueing commands.
+    fn make_bounce(&mut self) {
+        let asked = self.request.range().end - self.request.range().start;
+        self.bounce.resize(((self.span.end - self.span.start).max(asked) + self.alignment) as usize, 0);
+        let start = self.bounce.as_mut_ptr();
+        self.buffer = start.wrapping_add(start.align_offset(self.alignment as usize));
+        if self.request.opcode() == Opcode::Write {
+            // SAFETY: there is room for the payload, whose request is still open.
+            unsafe { self.request.payload().gather(self.buffer) };
+        }
+    }
+
+    fn rest(&mut self) -> (*mut u8, usize, u64) {
+        if self.buffer.is_null() {
+            self.make_bounce();
+        }
         let offset = self.span.start + self.done as u64;
         (self.buffer.wrapping_add(self.done), (self.span.end - offset) as usize, offset)
     }
 
     /// What is left to do, for io_uring.
-    pub(super) fn entry(&self) -> squeue::Entry {
+    pub(super) fn entry(&mut self) -> squeue::Entry {
         let (descriptor, (buffer, len, offset)) = (types::Fd(self.descriptor), self.rest());
         match self.request.opcode() {
             Opcode::Read => opcode::Read::new(descriptor, buffer, len as u32).offset(offset).build(),

@@ -39,6 +39,8 @@ enum Home {
 pub(in crate::volume) struct Attached {
     /// The one that the broker serves it by.
     pub(in crate::volume) route: RouteRequest,
+    /// Differs for each run of the broker.
+    pub(in crate::volume) broker: u64,
     link: Link,
     /// None in relay mode, where the broker watches the doorbells in the shared memory.
     bells: Option<Bells>,
@@ -95,7 +97,16 @@ impl Attached {
         };
         let members = now.members.iter().enumerate().map(member).collect();
         let route = route_of(now);
-        Ok(Self { route, link: attachment.link, bells, home, tables, members, last_report: Mutex::default() })
+        Ok(Self {
+            route,
+            broker: now.broker,
+            link: attachment.link,
+            bells,
+            home,
+            tables,
+            members,
+            last_report: Mutex::default(),
+        })
     }
 
     pub(in crate::volume) fn describe(&self, state: &mut State, members: &mut [Member]) {
