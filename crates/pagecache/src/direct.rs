@@ -8,6 +8,8 @@ use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use crate::{is_in_memory, page_bytes, reopen};
 
+use crate::residency::{FUSE, kind_of};
+
 /// A descriptor whose reads and writes go to the drive.
 #[derive(Debug)]
 pub struct Direct {
@@ -44,6 +46,14 @@ impl Direct {
     pub fn block(&self) -> u64 {
         self.block
     }
+}
+
+/// Fails for a file that a ring must not read. Under FUSE, Linux can report a short read as whole to io_uring.
+pub fn require_fit_for_ring(file: &File) -> io::Result<()> {
+    if kind_of(file) == FUSE {
+        return Err(io::Error::new(io::ErrorKind::Unsupported, "io_uring can hide a short read under FUSE"));
+    }
+    Ok(())
 }
 
 /// A ring of `depth` entries that is known to take reads and writes, or the reason why there is none.

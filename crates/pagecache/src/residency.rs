@@ -16,7 +16,7 @@ const TMPFS: u32 = 0x0102_1994;
 const RAMFS: u32 = 0x8584_58f6;
 const HUGETLBFS: u32 = 0x9584_58f6;
 const OVERLAYFS: u32 = 0x794c_7630;
-const FUSE: u32 = 0x6573_5546;
+pub(crate) const FUSE: u32 = 0x6573_5546;
 const SYS_CACHESTAT: libc::c_long = 451;
 
 /// Places that an estimate looks at.
@@ -26,7 +26,7 @@ const SAMPLE_PAGES: u64 = 32;
 /// A shorter range is not worth the wait for the drive that [`Means::Faults`] can cost.
 const WORTH_A_FAULT: u64 = 4 << 20;
 
-fn kind_of(file: &File) -> u32 {
+pub(crate) fn kind_of(file: &File) -> u32 {
     fstatfs(file).map_or(0, |facts| facts.f_type as u32)
 }
 

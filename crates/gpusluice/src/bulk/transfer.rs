@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use gpusluice_device::{Backoff, Device};
-use gpusluice_pagecache::{Direct, drive_waits, page_bytes, reopen};
+use gpusluice_pagecache::{Direct, drive_waits, page_bytes, reopen, require_fit_for_ring};
 use gpusluice_provenance::{Basis, Control, Leg, reason};
 use parking_lot::Mutex;
 
@@ -250,7 +250,7 @@ impl Transfer<'_> {
         let work = Work::staged(pieces, direct.block(), MAILBOX_DEPTH);
         let mut first_ring = None;
         if work.extents() > 1 {
-            match Uring::ring() {
+            match require_fit_for_ring(direct.file()).and_then(|()| Uring::ring()) {
                 Ok(ring) => first_ring = Some(ring),
                 Err(error) => {
                     let detail = format!("{error}; threads make the direct calls instead");

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use gpusluice_pagecache::prefetch;
+use gpusluice_pagecache::{prefetch, require_fit_for_ring, ring};
 use io_uring::IoUring;
 
 use super::resident::Presence;
@@ -78,7 +78,7 @@ impl FileChannel {
         }
         // These end in the page cache, and io_uring would only hand them to another thread.
         let is_quick = source == Source::Resident || (opcode, source) == (Opcode::Write, Source::Buffered);
-        if is_quick || self.ring.get_or_insert_with(|| open_ring(&files.no_ring)).is_none() {
+        if is_quick || self.ring.get_or_insert_with(|| open_ring(files)).is_none() {
             replies.push(files.run(transfer));
         } else {
             self.waiting.push_back(transfer);
@@ -188,6 +188,7 @@ impl Files {
     }
 }
 
-fn open_ring(refusal: &OnceLock<String>) -> Option<IoUring> {
-    gpusluice_pagecache::ring(DEPTH as u32).map_err(|error| refusal.set(error.to_string())).ok()
+fn open_ring(files: &Files) -> Option<IoUring> {
+    let fit = files.members.iter().try_for_each(|member| require_fit_for_ring(&member.extent.file));
+    fit.and_then(|()| ring(DEPTH as u32)).map_err(|error| files.no_ring.set(error.to_string())).ok()
 }

@@ -1,0 +1,161 @@
+"""soak.py FOLDER FRAMEWORK SECONDS: Files, a Table and a KvStore at once, on a sound disk and a stormy one.
+
+Every answer is right or is an error, errors come only from faults, and the process ends with what it began with.
+Run it in a mount namespace of its own. It prints what happened as JSON.
+"""
+
+import faulthandler
+import gc
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+import gpusluice as gs
+from frameworks import Framework, same, to_numpy
+
+MIB = 1 << 20
+folder, framework, seconds = Path(sys.argv[1]), Framework(sys.argv[2]), float(sys.argv[3])
+sound, backing, stormy = (folder / name for name in ("sound", "backing", "stormy"))
+truth = np.random.default_rng(0).integers(0, 256, 12 * MIB + 77, np.uint8)
+events = Counter()
+
+
+def read(rng, place):
+    name, route = rng.choice(["data.bin", "data.direct"]), rng.choice(["auto", "auto", "buffered", "odirect"])
+    size = rng.choice([1, 5000, 300_000, 9 * MIB if place == sound else MIB])
+    offset, to = rng.randrange(len(truth) - size), framework.poisoned(size)
+    with gs.open(place / name, route=route, deadline=0.2 if place == stormy else None) as file:
+        file.read_into(to, offset) if rng.random() < 0.5 else file.read_into_async(to, offset).wait()
+    assert same(to, truth[offset : offset + size]), f"{name} by {route}: {size} bytes at {offset} are wrong"
+
+
+def write(rng, place):
+    size, shift, offset = rng.choice([7, 70_000, MIB]), rng.randrange(MIB), rng.choice([0, 5, 4096])
+    values = framework.put(truth[shift : shift + size])
+    with gs.open(place / "written.bin", "w", route=rng.choice(["auto", "buffered", "odirect"])) as file:
+        file.write(values, offset) if rng.random() < 0.5 else file.write_async(values, offset)
+        file.sync()
+    stored = ((backing if place == stormy else place) / "written.bin").read_bytes()
+    assert stored == bytes(offset) + truth[shift : shift + size].tobytes(), "a write that was synced is wrong"
+
+
+def read_as_it_shrinks(rng, _):
+    truth.tofile(path := sound / "shrinking.bin")
+    cutter = threading.Timer(rng.random() * 0.01, os.truncate, [path, rng.randrange(len(truth))])
+    to = framework.poisoned(len(truth))
+    with gs.open(path, route=rng.choice(["auto", "mapped", "buffered"])) as file:
+        cutter.start()
+        try:
+            file.read_into(to)
+            assert same(to, truth), "a file that shrank gave wrong bytes"
+        except (EOFError, OSError):
+            events["shrunken"] += 1
+        finally:
+            cutter.join()
+
+
+def table(rng, place):
+    model = truth[: 500 * 600].reshape(500, 600).copy()
+    name = rng.choice(["table.bin", "table.direct"])
+    model.tofile(stored := (backing if place == stormy else place) / name)
+    device = "cuda" if framework.on_gpu else "cpu"
+    with gs.Table(place / name, device=device, row_bytes=600, cache="128KiB", mode="r+", deadline=20) as rows:
+        for _ in range(3):
+            changed, asked = (np.array(rng.sample(range(500), 20)) for _ in range(2))
+            model[changed] += 1
+            rows.scatter(framework.put(changed), framework.put(model[changed]))
+            assert same(rows[framework.put(asked)], model[asked]), "a gather is wrong"
+    assert stored.read_bytes() == model.tobytes(), "a table that was closed is wrong"
+
+
+def kv_store(rng, place):
+    def blocks_of(keys):
+        return np.stack([truth[key[0] * 999 :][: 260 << 10] for key in keys])
+
+    with gs.KvStore(place, capacity=8 * MIB, block_bytes=260 << 10) as store:
+        put, asked = ([bytes([number]) for number in rng.sample(range(60), 4)] for _ in range(2))
+        (store.put if rng.random() < 0.5 else store.put_async)(put, framework.put(blocks_of(put)))
+        to = framework.poisoned(4 * 260 << 10).reshape(4, -1)
+        found = np.array(store.get(asked, to) if rng.random() < 0.5 else store.get_async(asked, to).wait())
+        assert np.array_equal(to_numpy(to)[found], blocks_of(asked)[found]), "a block is wrong"
+        events["blocks found"] += int(found.sum())
+
+
+WORKS = [read, read, write, read_as_it_shrinks, table, kv_store]
+
+
+def work(seed, job, end):
+    rng, cuda = random.Random(seed), framework.module.cuda if framework.on_gpu else None
+    with cuda.stream(cuda.Stream()) if cuda else nullcontext():
+        while time.monotonic() < end:
+            place = rng.choice([sound, stormy])
+            try:
+                job(rng, place)
+                events[job.__name__] += 1
+            except OSError:
+                if place == sound:
+                    raise
+                events["errors"] += 1
+
+
+def run(seed, seconds):
+    end = time.monotonic() + seconds
+    with ThreadPoolExecutor(len(WORKS), "soak") as pool:
+        works = [pool.submit(work, seed + number, job, end) for number, job in enumerate(WORKS)]
+        threads = [thread for thread in threading.enumerate() if thread.name.startswith("soak")]
+        while not all(work.done() for work in works):
+            signal.pthread_kill(random.choice(threads).ident, signal.SIGUSR1)
+            os.kill(os.getpid(), signal.SIGUSR1)
+            events["signals"] += 2
+            time.sleep(0.003)
+    for each in works:
+        each.result()
+
+
+def resources():
+    gc.collect()
+    gs.open(sound / "data.bin").close()
+    counts = {"descriptors": len(os.listdir("/proc/self/fd")), "threads": len(os.listdir("/proc/self/task"))}
+    if framework.on_gpu:
+        framework.module.cuda.empty_cache()
+        free, total = framework.module.cuda.mem_get_info()
+        counts["GPU bytes"] = total - free
+    return {**counts, "pinned bytes": gs.pinned_bytes()}
+
+
+faulthandler.dump_traceback_later(seconds + 60, exit=True)
+signal.signal(signal.SIGUSR1, lambda *_: None)
+for place in (sound, backing, stormy):
+    place.mkdir()
+for name in ("data.bin", "data.direct"):
+    truth.tofile(sound / name)
+    truth.tofile(backing / name)
+command = [sys.executable, Path(__file__).with_name("stormy_disk.py"), backing, stormy]
+with (
+    (folder / "faults").open("w+") as faults,
+    subprocess.Popen(command, stdin=subprocess.PIPE, stdout=faults) as disk,
+):
+    while not (folder / "faults").stat().st_size:
+        assert disk.poll() is None, "the stormy disk did not start"
+        time.sleep(0.01)
+    # The process's pools fill once, and are kept.
+    run(100, min(seconds / 4, 10))
+    before = resources()
+    run(0, seconds)
+    # Idle threads take a moment to end.
+    patience = time.monotonic() + 10
+    while any((after := resources())[name] > before[name] for name in before) and time.monotonic() < patience:
+        time.sleep(0.1)
+events.update((folder / "faults").read_text().split())
+print(json.dumps({"events": events, "before": before, "after": after}))
