@@ -6,9 +6,8 @@ use std::io;
 use io_uring::{IoUring, Probe, opcode};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
-use crate::{is_in_memory, page_bytes, reopen};
-
 use crate::residency::{FUSE, kind_of};
+use crate::{is_in_memory, page_bytes, reopen};
 
 /// A descriptor whose reads and writes go to the drive.
 #[derive(Debug)]

@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// Enough of a file to tell text from anything else.
 const SNIFF_BYTES: usize = 4096;
+/// Room for fifty million ids.
+const LONGEST_TEXT: u64 = 512 << 20;
 
 /// Ids that all name rows of a table, in C order, and the shape that they came in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +44,10 @@ impl IdList {
         }
         decode::require_text(&bytes)?;
         if bytes.len() == SNIFF_BYTES {
-            read_until(&mut source, &mut bytes, u64::MAX)?;
+            read_until(&mut source, &mut bytes, LONGEST_TEXT + 1)?;
+        }
+        if bytes.len() as u64 > LONGEST_TEXT {
+            return Err(malformed(format!("ids as text have at most {} MiB; save them as .npy", LONGEST_TEXT >> 20)));
         }
         text::parse(&decode::decode(&bytes), rows)
     }

@@ -4,6 +4,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 /// The rest of a longer line is dropped. A cufile.json on one line fits.
 const MAX_LINE_BYTES: usize = 64 << 10;
+/// A source without line ends may have no end at all.
+const LONGEST_LINE: usize = 64 << 20;
 
 /// A line without its decorations, with single spaces between its words.
 pub(super) struct Line<'a> {
@@ -69,6 +71,12 @@ pub(super) fn for_each_line(mut text: impl Read, mut visit: impl FnMut(&Line<'_>
         }
         let length = chunk.len();
         text.consume(length);
+        if lines.unbroken > LONGEST_LINE {
+            return Err(io::Error::other(format!(
+                "it has a line of over {} MiB, so it is no such text",
+                LONGEST_LINE >> 20
+            )));
+        }
     }
     lines.push(b"\n", &mut visit);
     Ok(())
@@ -78,6 +86,8 @@ pub(super) fn for_each_line(mut text: impl Read, mut visit: impl FnMut(&Line<'_>
 #[derive(Default)]
 struct Lines {
     raw: Vec<u8>,
+    /// The length of the line so far, of which `raw` keeps only the start.
+    unbroken: usize,
     after_cr: bool,
     number: usize,
     clean: String,
@@ -91,7 +101,9 @@ impl Lines {
                 continue;
             }
             self.raw.extend_from_slice(&piece[..piece.len().min(MAX_LINE_BYTES - self.raw.len())]);
+            self.unbroken += piece.len();
             if self.after_cr || piece.ends_with(b"\n") {
+                self.unbroken = 0;
                 self.number += 1;
                 collapse(unnumbered(&String::from_utf8_lossy(&self.raw), self.number), &mut self.clean);
                 self.raw.clear();
