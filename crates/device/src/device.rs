@@ -129,14 +129,6 @@ impl Device {
         self.info().map_or_else(cpu::cores, |info| info.processors)
     }
 
-    /// False once its context has been reset or shut down, and in a forked child.
-    pub fn is_alive(self) -> bool {
-        match self {
-            Self::Cpu => true,
-            Self::Cuda(gpu) => gpu.is_alive(),
-        }
-    }
-
     /// Waits for all work on all of its streams.
     pub fn synchronize(self) -> Result<()> {
         match self {

@@ -40,7 +40,7 @@ pub fn facts_of(device: Device) -> DeviceFacts {
 }
 
 /// A GPU as receipts and the doctor describe it.
-pub fn gpu_facts(info: &gpusluice_device::Info) -> DeviceFacts {
+pub(crate) fn gpu_facts(info: &gpusluice_device::Info) -> DeviceFacts {
     let (major, minor) = info.compute_capability;
     DeviceFacts {
         kind: "cuda".into(),

@@ -3,8 +3,8 @@
 use gpusluice_device::{self as device, Device, DeviceChoice};
 use gpusluice_provenance::doctor::{CudaProbe, Diagnosis, DoctorError, Examination, GpuProbe, GrantProbe, Target};
 
+use crate::account::gpu_facts;
 use crate::broker::is_grant;
-use crate::gpu_facts;
 use crate::volume::try_grant;
 
 /// Which routes are possible for a path and a device, and what blocks the others. For a grant, or for `nvme://`

@@ -25,7 +25,7 @@ mod table;
 mod total;
 pub mod volume;
 
-pub use account::{facts_of, gpu_facts};
+pub use account::facts_of;
 pub use array::{Dtype, IdList, Layout, LayoutHint};
 pub use budget::{default_pinned_budget, pinned_bytes};
 pub use buffer::{Buffer, Place};

@@ -26,7 +26,7 @@ pub enum Mode {
 
 impl Mode {
     /// Whether writes are allowed.
-    pub fn is_writable(self) -> bool {
+    pub(crate) fn is_writable(self) -> bool {
         self != Self::Read
     }
 

@@ -87,7 +87,7 @@ impl Save {
     }
 
     /// A path by which this process can open [`Save::file`] again; none for a stream, which is written in order.
-    pub fn temporary_path(&self) -> Option<PathBuf> {
+    pub(crate) fn temporary_path(&self) -> Option<PathBuf> {
         self.target.as_ref().map(|_| self.temporary.clone().unwrap_or_else(|| in_proc(&self.file)))
     }
 

@@ -11,8 +11,9 @@ use gpusluice::provenance::{Control, Operation, RunFacts};
 use gpusluice::{Device, DeviceChoice, Error, Policy, Receipt, Result, Route, RouteRequest};
 
 use crate::child::{Ending, Signals};
+use crate::library::find_library;
 use crate::summary::nowhere;
-use crate::{Ledger, Settings, find_library};
+use crate::{Ledger, Settings};
 
 /// With an auditor, the loader lays out thread-local storage before it has seen the program's libraries. Those that
 /// need theirs at a fixed place, as jemalloc does, must then fit in this reserve.

@@ -13,5 +13,4 @@ mod summary;
 pub use child::Ending;
 pub use launch::Launch;
 pub use ledger::{Busy, Ledger};
-pub use library::find_library;
 pub use settings::Settings;

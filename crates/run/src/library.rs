@@ -12,7 +12,7 @@ const BUILT: &str = "libgpusluice_dropin.so";
 const PACKAGED: &str = "gpusluice/lib/dropin/libcufile.so.0";
 
 /// The file that `GPUSLUICE_DROPIN` names, or else the library that was built or installed with this program.
-pub fn find_library() -> Result<PathBuf> {
+pub(crate) fn find_library() -> Result<PathBuf> {
     let found = match var_os(NAMED).filter(|path| !path.is_empty()) {
         Some(path) => PathBuf::from(path),
         None => {

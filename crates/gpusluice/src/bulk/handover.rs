@@ -11,9 +11,10 @@ use parking_lot::Mutex;
 
 use super::open::Open;
 use super::request::{Direction, Request};
+use crate::account::gpu_facts;
 use crate::cufile::{Driver, Handle, Library};
 use crate::pinning::Refusal;
-use crate::{Place, Receipt, Result, Route, RouteRequest, facts_of, gpu_facts};
+use crate::{Place, Receipt, Result, Route, RouteRequest, facts_of};
 
 /// Overrules the doctor, for a machine that it misjudges. Legs still come from the counters.
 static ASSUME_DIRECT: LazyLock<bool> =

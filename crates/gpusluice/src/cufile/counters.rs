@@ -22,7 +22,7 @@ impl Layout {
     /// The most GPUs that it has room for.
     pub const GPUS: usize = 16;
     /// The size of one GPU's counters.
-    pub const GPU_BYTES: usize = 248;
+    pub(crate) const GPU_BYTES: usize = 248;
 
     /// The layout for what `cuFileGetVersion` gives, if that release has statistics and is known.
     pub fn of(version: i32) -> Option<Self> {

@@ -157,7 +157,7 @@ impl Library {
     }
 
     /// Whether its counters can be read: it has them, in a layout that this release knows.
-    pub fn has_counters(&self) -> bool {
+    pub(crate) fn has_counters(&self) -> bool {
         self.statistics.is_some()
     }
 
