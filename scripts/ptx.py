@@ -30,10 +30,10 @@ def output_of(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
     return text.value.decode()
 
 
-def compile_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
+def compile_ptx(nvrtc: ctypes.CDLL, source: Path, include: Path = CRATE / "include") -> str:
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
-    options = ["-arch=compute_70", "-std=c++17", f"-I{CRATE / 'include'}", f"-I{source.parent}"]
+    options = ["-arch=compute_70", "-std=c++17", f"-I{include}", f"-I{source.parent}"]
     words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     failed = nvrtc.nvrtcCompileProgram(program, len(options), words)
     if log := output_of(nvrtc, program, "ProgramLog").strip():
