@@ -20,6 +20,10 @@ def _why_no_gpu():
     return None if torch.cuda.is_available() and cupy.cuda.is_available() else "needs a GPU"
 
 
+def has_gpu():
+    return _why_no_gpu() is None
+
+
 def require_gpu():
     if reason := _why_no_gpu():
         pytest.skip(reason)
