@@ -8,13 +8,13 @@ use serde_json::json;
 use crate::explain::assert_reads;
 
 pub fn folder() -> Option<PathBuf> {
-    Some(PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/captures"))).filter(|path| path.is_dir())
+    std::env::var_os("GPUSLUICE_TEST_CAPTURES").map(PathBuf::from).filter(|path| path.is_dir())
 }
 
 #[test]
 #[rustfmt::skip]
 fn published_outputs_give_their_key_facts() {
-    let Some(folder) = folder() else { return eprintln!("skipped: the published outputs are not at hand") };
+    let Some(folder) = folder() else { return eprintln!("skipped: GPUSLUICE_TEST_CAPTURES names no folder of published outputs") };
     let (yes, no) = (json!(["supported"]), json!(["unsupported"]));
     let compat = "/settings/properties.use_compat_mode";
     let expected = [
