@@ -66,3 +66,11 @@ def test_a_killed_writer_s_child_does_not_keep_its_grant(tmp_path):
         assert writer.wait(60) == -9
         with gs.Volume(grant, device="cpu", mode="r+") as volume:
             assert volume.size == 4096
+
+
+def test_a_table_that_opens_only_when_used_finds_a_grant_s_shape(tmp_path, monkeypatch):
+    np.save(tmp_path / "table.npy", array := np.arange(60.0).reshape(20, 3))
+    monkeypatch.setattr(gs._frameworks, "in_loader_worker", lambda: True)
+    with granted(tmp_path / "table.npy") as grant, gs.Table(grant) as table:
+        assert (table.shape, table._opened) == ((20, 3), {})
+        np.testing.assert_array_equal(table[[7]], array[[7]])

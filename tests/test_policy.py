@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpusluice as gs
+from c_programs import host_kernel
 
 DIRECT = {"exclude": {"routes_other_than": ["nvfs", "p2pdma"]}}
 WARM = {"page_cache_share_above": 0.5}
@@ -85,3 +86,24 @@ def test_hits_in_a_tables_cache_are_not_flagged(rows):
             table[[3, 1]]
         with warnings.catch_warnings(action="error"):
             assert np.array_equal(table[[3, 1]], np.load(rows)[[3, 1]])
+
+
+@pytest.mark.parametrize("kind", ["volume", "table", "pager"])
+def test_what_kernels_did_is_flagged_once_at_close(rows, tmp_path, kind):
+    policy = {"flag": {"routes_other_than": "nvfs"}}
+    with warnings.catch_warnings(action="ignore"), gs.KvStore(tmp_path / "kv", block_bytes=512, policy=policy) as store:
+        if kind == "volume":
+            opened = gs.Volume(rows, device="cpu", policy=policy)
+            opened._volume.probe("random", 9, 256, 0)
+        elif kind == "table":
+            opened = gs.Table(rows, device="cpu", policy=policy)
+            opened.gather_async(np.array([3]), np.zeros((1, 128), "f4"))
+        else:
+            store.put([b"key"], np.zeros((1, 512), "u1"))
+            opened = store.pager("cpu")
+            out = np.zeros(512, "u1")
+            assert host_kernel(tmp_path)(opened.handle, 512 * opened.pin([b"key"])[0], out.ctypes.data, 512)
+        with pytest.warns(gs.Flagged, match="routes_other_than"):
+            opened.close()
+        with warnings.catch_warnings(action="error"):
+            opened.close()

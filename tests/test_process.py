@@ -62,6 +62,23 @@ def test_a_forked_child_reads_into_host_memory(path):
     run(program, path)
 
 
+def test_a_forked_child_starts_with_nothing_pinned(tmp_path):
+    np.save(tmp_path / "table.npy", np.ones((999, 128)))
+    program = """
+        import os, sys, gpusluice as gs
+        table = gs.Table(sys.argv[1], device="cpu", route="mapped")
+        pinned = gs.pinned_bytes()
+        assert pinned >= 999 * 1024
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        else:
+            assert gs.pinned_bytes() == 0
+            assert table[[7]].all()
+        assert gs.pinned_bytes() == pinned
+    """
+    run(program, tmp_path / "table.npy")
+
+
 def test_a_wait_gives_way_to_a_timeout_and_to_ctrl_c_and_the_job_goes_on(path):
     program = """
         import os, signal, sys, gpusluice as gs

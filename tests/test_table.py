@@ -289,3 +289,16 @@ def test_scatters_land_at_exit_though_a_thread_keeps_the_table(tmp_path):
         threading.Thread(target=lambda: time.sleep(99), daemon=True).start()"""
     subprocess.run([sys.executable, "-c", program, path], check=True, timeout=60)
     assert np.load(path).sum(1).tolist() == [0, 4] + [0] * 7
+
+
+def test_rows_of_another_shape_are_refused_and_nothing_is_written(tmp_path):
+    np.save(tmp_path / "table.npy", np.zeros((9, 2, 4), "f4"))
+    rows, ids = np.arange(24, dtype="f4").reshape(3, 8), np.array([5, 1, 2])
+    with gs.Table(tmp_path / "table.npy", device="cpu", mode="r+") as table:
+        for call in (table.scatter, table.gather, table.scatter_async, table.gather_async):
+            with pytest.raises(ValueError, match=r"shape \(8, 3\) does not hold rows of the shape \(2, 4\)"):
+                call(ids, rows.T.copy())
+        assert not table[:].any()
+        for fitting in (rows, rows.ravel(), rows.reshape(3, 2, 4), rows.view("u1").reshape(32, 3)):
+            table[ids] = fitting
+            assert np.array_equal(table[ids].ravel(), rows.ravel())

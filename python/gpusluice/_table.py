@@ -1,6 +1,7 @@
 """Rows of a table in a file, gathered and scattered by id."""
 
 import copy
+import math
 import os
 import threading
 import weakref
@@ -175,7 +176,8 @@ class Table:
             # Such arrays may be immutable, so the rows reach them through the host.
             rows = self.gather(ids.__array__(), padding_id=padding_id)
             return ids.__array_namespace__().asarray(rows, device=ids.device)
-        self._require_dtype(out)
+        else:
+            self._require_rows(out)
         self._table.transfer(ids, out, padding_id, False)
         return out
 
@@ -184,7 +186,7 @@ class Table:
 
         `ids` are contiguous int32 or int64, and both arrays are on the table's device. `check` raises its errors.
         """
-        self._require_dtype(out)
+        self._require_rows(out)
         self._table.transfer_async(ids, out, padding_id, False, stream)
 
     def scatter(self, ids: Any, rows: Any, *, padding_id: int | None = None) -> _native.Receipt:
@@ -192,12 +194,13 @@ class Table:
 
         Where an id repeats, its last row is kept. Rows whose id is `padding_id` are passed over.
         """
-        self._require_dtype(rows)
-        return self._table.transfer(self._ids(ids), _frameworks.contiguous_rows(rows, self._dtype), padding_id, True)
+        rows = _frameworks.contiguous_rows(rows, self._dtype)
+        self._require_rows(rows)
+        return self._table.transfer(self._ids(ids), rows, padding_id, True)
 
     def scatter_async(self, ids: Any, rows: Any, stream: Any = None, *, padding_id: int | None = None) -> None:
         """`scatter` in stream order, on the terms of `gather_async`."""
-        self._require_dtype(rows)
+        self._require_rows(rows)
         self._table.transfer_async(ids, rows, padding_id, True, stream)
 
     def prefetch(self, ids: Any, *, padding_id: int | None = None) -> None:
@@ -209,11 +212,17 @@ class Table:
             ids = range(*ids.indices(len(self)))
         return ids if _frameworks.is_foreign(ids) else _frameworks.contiguous_ids(ids)
 
-    def _require_dtype(self, out: Any) -> None:
+    def _require_rows(self, rows: Any) -> None:
         """Rows are copied, never converted, so only plain bytes may stand in for their type."""
-        given = _frameworks.dtype_name(getattr(out, "dtype", "uint8"))
-        if given not in (self._dtype, "uint8") and self._dtype != "uint8" and given != str(self.dtype):
-            raise ValueError(f"{self._name}: the array has the dtype {given}, and the table {self._dtype}")
+        given = _frameworks.dtype_name(getattr(rows, "dtype", "uint8"))
+        if given != self._dtype:
+            if "uint8" in (given, self._dtype):
+                return
+            if given != str(self.dtype):
+                raise ValueError(f"{self._name}: the array has the dtype {given}, and the table {self._dtype}")
+        shape, row = tuple(getattr(rows, "shape", ())), self._shape[1:]
+        if len(shape) > 1 and math.prod(row) not in (math.prod(shape[axis:]) for axis in range(len(shape) + 1)):
+            raise ValueError(f"{self._name}: an array of the shape {shape} does not hold rows of the shape {row}")
 
     def check(self) -> None:
         """Raises the first error of work that was not waited for."""

@@ -8,6 +8,7 @@ import pytest
 
 import gpusluice as gs
 from frameworks import POISON, OnlyDlpack, OnlyInterface, same, to_numpy
+from search import synthetic
 
 # Far longer than a call that did not wait would take.
 DELAY = 0.1
@@ -222,3 +223,14 @@ def test_another_threads_capture_survives_our_calls(torch, cupy, path, data):
     graph.replay()
     assert counter.item() == 2
     assert all(same(array, data) for array in arrays)
+
+
+def test_a_search_inside_a_capture_is_refused_and_spoils_nothing(torch, tmp_path):
+    prefix = synthetic.Index(synthetic.vectors(300, 16), chunks=4).write(tmp_path / "ann")
+    queries, graph = torch.zeros((2, 16), device="cuda"), torch.cuda.CUDAGraph()
+    with gs.VectorIndex(prefix, device="cuda") as index, torch.cuda.graph(graph):
+        queries += 1
+        with pytest.raises(ValueError, match="captured"):
+            index.search(queries)
+    graph.replay()
+    assert (to_numpy(queries) == 1).all()

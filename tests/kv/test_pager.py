@@ -1,31 +1,18 @@
 """Pins, with the device runtime compiled for the host as the kernel."""
 
-import ctypes
-import os
-import subprocess
-
 import numpy as np
 import pytest
 
 import gpusluice as gs
+from c_programs import host_kernel
 from kv.samples import blocks_of, flip, keys_of, present, put
 
-SOURCE = """
-#include <gpusluice/volume.cuh>
-extern "C" bool fetch(gpusluice::Volume volume, unsigned long long address, void* to, unsigned long long len) {
-    return volume.read(address, to, len) == gpusluice::Status::Ok;
-}
-"""
 SIZE = 5000
 
 
 @pytest.fixture(scope="module")
 def fetch(tmp_path_factory):
-    library = tmp_path_factory.mktemp("kernel") / "fetch.so"
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", f"-I{gs.include_dir()}", "-xc++", "-"]
-    subprocess.run([*command, "-o", library], input=SOURCE, text=True, check=True)
-    kernel = ctypes.CDLL(library).fetch
-    kernel.argtypes, kernel.restype = [ctypes.c_uint64] * 4, ctypes.c_bool
+    kernel = host_kernel(tmp_path_factory.mktemp("kernel"))
 
     def fetch(pager, numbers):
         rows = np.zeros((len(numbers), SIZE), np.uint8)

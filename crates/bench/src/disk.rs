@@ -1,4 +1,4 @@
-//! What a drive gives to O_DIRECT requests from host memory. It shares nothing with the routes that it is a ceiling for.
+//! What a drive gives to O_DIRECT requests from host memory. It has its own buffers and submission loop.
 
 use std::io;
 use std::os::fd::AsRawFd;

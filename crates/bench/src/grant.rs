@@ -36,8 +36,7 @@ impl Bench<'_> {
         let (work, samples) = match self.settings.pattern {
             Pattern::Bulk => ("read", repeat(self.settings.runs, || self.read_grant_once(&options, &path))?),
             pattern => {
-                let line = self.block().next_power_of_two().clamp(512, 64 << 10);
-                let volume = options.cache(0).line(line).open([&path])?;
+                let volume = self.uncached(self.settings.route).open([&path])?;
                 let samples = self.probe_grant(&volume)?;
                 volume.close()?;
                 (if pattern == Pattern::Chase { "chain" } else { "kernel" }, samples)

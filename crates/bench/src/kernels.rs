@@ -1,8 +1,9 @@
 //! Reads that a running kernel makes through a Volume: scattered over a full grid, or as one warp's dependent chain.
 
-use gpusluice::RouteRequest::{Buffered, Mapped, Odirect};
+use gpusluice::RouteRequest::{Buffered, Cufile, Mapped, Odirect};
+use gpusluice::provenance::Outcome;
 use gpusluice::volume::probe::{Probe, Run};
-use gpusluice::{Device, Error, Result, RouteRequest, VolumeOptions};
+use gpusluice::{Device, Error, Result, RouteRequest};
 
 use crate::sampling::{Sample, repeat};
 use crate::{Bench, Measurement, Pattern, Report, Skipped, State};
@@ -21,6 +22,8 @@ impl Bench<'_> {
             Some("a kernel's block is a multiple of 8 bytes, up to 1 MiB")
         } else if (state, self.settings.route) == (State::Cold, Mapped) {
             Some("a mapped volume reads its file when it is opened")
+        } else if self.settings.route == Cufile {
+            Some("only the host can call libcufile")
         } else {
             None
         };
@@ -40,7 +43,15 @@ impl Bench<'_> {
             let work = format!("launches {state}");
             (self.stage)(&work);
             let samples = repeat(self.settings.runs, || self.probe_once(state, None, report))?;
-            report.results.push(Measurement::of(&work, Some(state), samples));
+            let result = Measurement::of(&work, Some(state), samples);
+            let verdict = self.settings.policy.as_ref().map(|policy| policy.judge(&result.receipt));
+            match verdict.filter(|verdict| verdict.outcome == Outcome::Exclude) {
+                Some(verdict) => {
+                    let reason = format!("excluded by the policy: {}", verdict.reasons.join("; "));
+                    report.skipped.push(Skipped { work, requested: result.requested, reason });
+                }
+                None => report.results.push(result),
+            }
         }
         Ok(())
     }
@@ -76,12 +87,7 @@ impl Bench<'_> {
     }
 
     fn through_a_volume(&self, probe: Probe, route: RouteRequest, on_drive: bool) -> Result<Run> {
-        let line = self.block().next_power_of_two().clamp(512, 64 << 10);
-        let mut options = VolumeOptions::new().device(self.memory.device()).route(route).cache(0).line(line);
-        if let Some(pinned) = self.settings.pinned {
-            options = options.pinned(pinned);
-        }
-        let volume = options.open_window(self.subject.path(), 0, self.size())?;
+        let volume = self.uncached(route).open_window(self.subject.path(), 0, self.size())?;
         if !on_drive {
             // A server's first read of each 2 MiB fills its page tables.
             Probe::random((self.size() >> 18).max(1), self.block()).run(&volume)?;

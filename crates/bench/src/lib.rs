@@ -13,9 +13,10 @@ mod subject;
 mod table;
 mod writes;
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 
-use gpusluice::{Device, DeviceChoice, Error, FileOptions, Memory, Policy, Result, RouteRequest};
+use gpusluice::{Device, DeviceChoice, Error, FileOptions, Memory, Policy, Result, RouteRequest, VolumeOptions};
 
 pub use report::{Ceiling, Ceilings, Measurement, Medium, Report, Skipped, State, Target};
 
@@ -102,7 +103,7 @@ pub fn run(settings: &Settings, stage: &dyn Fn(&str)) -> Result<Report> {
     let device = Device::open(settings.device)?;
     let subject = Subject::prepare(settings, device)?;
     let memory = Memory::new(device, subject.bytes.len())?;
-    let bench = Bench { settings, subject: &subject, memory, stage };
+    let bench = Bench { settings, subject: &subject, memory, stage, first_exclusion: OnceCell::new() };
     let mut report = Report::new(settings, device, subject.describe());
     report.notes.extend(subject.notes.iter().cloned());
     bench.measure(&mut report).map_err(|error| subject.blame(error))?;
@@ -116,6 +117,8 @@ struct Bench<'a> {
     /// As long as the part of the file that is used.
     memory: Memory,
     stage: &'a dyn Fn(&str),
+    /// The run's error if the policy leaves nothing to measure.
+    first_exclusion: OnceCell<Error>,
 }
 
 impl Bench<'_> {
@@ -146,6 +149,7 @@ impl Bench<'_> {
             self.writes(scratch, report).map_err(|error| scratch.blame(error))?;
         }
         if report.results.is_empty() {
+            self.first_exclusion.get().cloned().map_or(Ok(()), Err)?;
             let reasons: Vec<_> = report.skipped.iter().map(|skipped| skipped.reason.as_str()).collect();
             return Err(Error::io("measure anything", std::io::Error::other(reasons.join("; "))));
         }
@@ -159,6 +163,13 @@ impl Bench<'_> {
 
     fn block(&self) -> u64 {
         self.settings.block.unwrap_or(DEFAULT_BLOCK)
+    }
+
+    /// For a kernel's reads of single blocks, each of which is a miss.
+    fn uncached(&self, route: RouteRequest) -> VolumeOptions {
+        let line = self.block().next_power_of_two().clamp(512, 64 << 10);
+        let options = grant::options(self.settings, self.memory.device()).route(route).cache(0).line(line);
+        self.settings.pinned.into_iter().fold(options, VolumeOptions::pinned)
     }
 
     /// `usual`, unless the settings name a route.

@@ -36,15 +36,18 @@ impl Bench<'_> {
             self.record(work, route, samples.map(|samples| Measurement::of(work, Some(state), samples)), report)?;
         }
         if state == State::Warm && routes[0] != Odirect {
-            // What a program pays that keeps its file open, and with it the pinned pages.
             (self.stage)("read again");
-            let file = self.options(routes[0]).open(self.subject.path())?;
-            self.requests(false, None).issue(Direction::Read, &file, &self.memory)?;
-            let samples = repeat(self.settings.runs, || self.read_once(state, routes[0], Some(&file), report))?;
-            file.close()?;
-            report.results.push(Measurement::of("read again", Some(state), samples));
+            self.record("read again", routes[0], self.read_again(routes[0], report), report)?;
         }
         Ok(())
+    }
+
+    /// What a program pays that keeps its file open, and with it the pinned pages.
+    fn read_again(&self, route: RouteRequest, report: &Report) -> Result<Measurement> {
+        let file = self.options(route).open(self.subject.path())?;
+        self.requests(false, None).issue(Direction::Read, &file, &self.memory)?;
+        let samples = repeat(self.settings.runs, || self.read_once(State::Warm, route, Some(&file), report))?;
+        file.close().map(|()| Measurement::of("read again", Some(State::Warm), samples))
     }
 
     /// Keeps a result, or the reason why a route that the user did not ask for cannot be used here.
@@ -65,8 +68,9 @@ impl Bench<'_> {
                         reason: format!("{detail} ({reason})"),
                     });
                 }
-                excluded @ ErrorKind::Excluded(_) if requested != self.settings.route => {
+                excluded @ ErrorKind::Excluded(_) if self.settings.route == Auto => {
                     report.skipped.push(Skipped { work: work.into(), requested, reason: excluded.to_string() });
+                    self.first_exclusion.get_or_init(|| error.clone());
                 }
                 _ => return Err(error),
             },

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use gpusluice::device::process_cpu;
 use gpusluice::{File, Receipt, Result};
-use rustix::time::{ClockId, clock_gettime};
 
 const USUAL_RUNS: usize = 5;
 const FEWEST_RUNS: usize = 3;
@@ -46,15 +46,10 @@ pub(crate) struct Sample {
 impl Sample {
     /// Times `work`. If it hands a file back, closing that counts as CPU time only.
     pub(crate) fn of(requests: u64, work: impl FnOnce() -> Result<(Receipt, Option<File>)>) -> Result<Self> {
-        let (cpu, start) = (cpu_seconds(), Instant::now());
+        let (cpu, start) = (process_cpu(), Instant::now());
         let (receipt, file) = work()?;
         let seconds = start.elapsed().as_secs_f64();
         file.map_or(Ok(()), |file| file.close())?;
-        Ok(Self { seconds, cpu_seconds: cpu_seconds() - cpu, requests, resident: None, receipt })
+        Ok(Self { seconds, cpu_seconds: (process_cpu() - cpu).as_secs_f64(), requests, resident: None, receipt })
     }
-}
-
-fn cpu_seconds() -> f64 {
-    let time = clock_gettime(ClockId::ProcessCPUTime);
-    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }

@@ -104,9 +104,5 @@ impl Measurement {
 
 /// Three significant digits, with a decimal prefix before `unit`.
 fn scaled(value: f64, unit: &str) -> String {
-    let steps = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
-    let (scale, prefix) = steps.into_iter().find(|(scale, _)| value >= *scale).unwrap_or((1.0, ""));
-    let value = value / scale;
-    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
-    format!("{value:.decimals$} {prefix}{unit}")
+    gpusluice::provenance::figures::scaled(value, 1000.0, &["", "k", "M", "G", "T"]) + unit
 }

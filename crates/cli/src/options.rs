@@ -1,6 +1,7 @@
 //! The options that several commands share.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use gpusluice::{
     Device, DeviceChoice, Dtype, FileOptions, LayoutHint, Policy, Relay, RouteRequest, TableOptions, VolumeOptions,
@@ -65,6 +66,20 @@ impl Window {
     pub(crate) fn relay(&self, device: Device) -> Relay {
         self.window.into_iter().fold(Relay::new(device), Relay::window)
     }
+}
+
+/// How long a command's kernels wait for storage.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Patience {
+    /// Fail once storage has completed nothing for this long [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_negative_numbers = true)]
+    pub(crate) deadline: Option<Duration>,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.trim().trim_end_matches('s').trim_end().parse().ok();
+    let time = number.and_then(|number| Duration::try_from_secs_f64(number).ok());
+    time.filter(|time| !time.is_zero()).ok_or("give a number of seconds above zero")
 }
 
 pub(crate) fn parse_positive_size(text: &str) -> gpusluice::Result<u64> {

@@ -124,3 +124,8 @@ pub(crate) fn cores() -> u32 {
 pub fn thread_cpu() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
+
+/// The CPU time that all of this process's threads have used.
+pub fn process_cpu() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}

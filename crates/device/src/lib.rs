@@ -15,7 +15,7 @@ mod retire;
 mod stream;
 
 pub use backoff::Backoff;
-pub use cpu::thread_cpu;
+pub use cpu::{process_cpu, thread_cpu};
 pub use cuda::Gpu;
 pub use device::{Device, DeviceChoice, Info};
 pub use error::{Error, Result};

@@ -197,6 +197,8 @@ impl Registration {
         unsafe { Self::with_flags(device, start, len, sys::CU_MEMHOSTREGISTER_IOMEMORY) }
     }
 
+    /// # Safety
+    /// The range stays mapped for as long as the registration lives.
     unsafe fn with_flags(device: Device, start: *const u8, len: usize, flags: u32) -> Result<Self> {
         let Device::Cuda(gpu) = device else {
             return Ok(Self { device, host: start as usize, address: start as u64 });

@@ -5,8 +5,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-/// What the whole process has pinned, retired registrations included.
-static PINNED: AtomicU64 = AtomicU64::new(0);
+use gpusluice_device::PerProcess;
+
+/// What the whole process has pinned, retired registrations included. A forked child has none of its parent's.
+static PINNED: PerProcess<AtomicU64> = PerProcess::new();
 
 /// One object's allowance. Objects also share the process's: together they pin no more than the default budget, or
 /// than the asking object's own where that is larger.
@@ -20,6 +22,8 @@ pub(crate) struct Budget {
 #[derive(Debug)]
 pub(crate) struct Charge {
     budget: Arc<Budget>,
+    /// The count of the process that took them.
+    process: &'static AtomicU64,
     bytes: u64,
 }
 
@@ -40,24 +44,25 @@ impl Budget {
         if !take(&self.used, self.limit()) {
             return None;
         }
-        if !take(&PINNED, self.limit().max(default_pinned_budget())) {
+        let process = PINNED.get();
+        if !take(process, self.limit().max(default_pinned_budget())) {
             self.used.fetch_sub(bytes, Relaxed);
             return None;
         }
-        Some(Charge { budget: self.clone(), bytes })
+        Some(Charge { budget: self.clone(), process, bytes })
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes, Relaxed);
-        PINNED.fetch_sub(self.bytes, Relaxed);
+        self.process.fetch_sub(self.bytes, Relaxed);
     }
 }
 
 /// The bytes of files that this process has pinned now.
 pub fn pinned_bytes() -> u64 {
-    PINNED.load(Relaxed)
+    PINNED.get().load(Relaxed)
 }
 
 /// Half of the memory that was available when first asked, within the cgroup's limit.

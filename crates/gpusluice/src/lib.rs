@@ -6,6 +6,7 @@ pub mod broker;
 mod budget;
 mod buffer;
 mod bulk;
+mod capture;
 pub mod checkpoint;
 #[doc(hidden)]
 pub mod cufile;
@@ -17,11 +18,13 @@ mod kernels;
 pub mod kv;
 mod mode;
 mod pinning;
+mod refusal;
 mod relay;
 mod save;
 pub mod search;
 mod size;
 mod table;
+mod text;
 mod total;
 pub mod volume;
 

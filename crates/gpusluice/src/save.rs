@@ -104,7 +104,8 @@ impl Save {
         let room = rustix::fs::fstatvfs(&self.file).ok().filter(|disk| disk.f_blocks > 0);
         // Asking for too much would fill the disk for a moment, and fail other programs' writes.
         let hopeless = room.is_some_and(|disk| len / 2 > disk.f_bfree.saturating_mul(disk.f_frsize));
-        match if hopeless { Err(Errno::NOSPC) } else { fallocate(&self.file, FallocateFlags::empty(), 0, len) } {
+        let allocate = |()| fallocate(&self.file, FallocateFlags::empty(), 0, len);
+        match if hopeless { Err(Errno::NOSPC) } else { require_within_limit(len).and_then(allocate) } {
             Err(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(errno.into()),
             _ => self.file.set_len(len),
         }
@@ -207,10 +208,13 @@ fn follow(path: &Path) -> io::Result<Destination> {
     Err(Errno::LOOP.into())
 }
 
-/// Makes a folder's entries durable. Some cannot be opened or synced at all; only a failure of the drive is an error.
+/// Makes a folder's entries durable. One that cannot be opened, or whose file system syncs no folders, is let be.
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder).and_then(|folder| folder.sync_all()) {
+    match File::open(folder).map(|folder| folder.sync_all()) {
         Err(error) if error.raw_os_error() == Some(libc::EIO) => Err(error),
+        Ok(Err(error)) if !matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EROFS | libc::ENOTSUP)) => {
+            Err(error)
+        }
         _ => Ok(()),
     }
 }

@@ -23,13 +23,11 @@ impl Total {
         options.clone().judged_by(options.judge.for_parts())
     }
 
-    /// Adds a call. The provenance is that of the first one that used a GPU, else of the first.
     pub(crate) fn add(&mut self, receipt: &Receipt) {
-        let Some(sum) = &mut self.sum else { return self.sum = Some(receipt.clone()) };
-        if sum.provenance.device.kind != "cuda" && receipt.provenance.device.kind == "cuda" {
-            sum.provenance = receipt.provenance.clone();
+        match &mut self.sum {
+            Some(sum) => sum.merge_call(receipt),
+            None => self.sum = Some(receipt.clone()),
         }
-        sum.merge(receipt);
     }
 
     /// Adds a call that has failed, if it was the policy that failed it.

@@ -46,9 +46,9 @@ pub struct QueuePair {
 
 impl Layout {
     /// The most queue pairs.
-    pub const MOST_QUEUES: usize = 1023;
+    pub(crate) const MOST_QUEUES: usize = 1023;
     /// The most entries in a ring.
-    pub const DEEPEST: usize = 4096;
+    pub(crate) const DEEPEST: usize = 4096;
     /// The most bytes that one command moves.
     pub const LARGEST_TRANSFER: usize = 64 << 10;
 

@@ -3,6 +3,8 @@
 
 pub mod doctor;
 pub mod explain;
+#[doc(hidden)]
+pub mod figures;
 mod finding;
 mod machine;
 mod names;
@@ -18,6 +20,8 @@ pub use finding::{Finding, Severity};
 pub use machine::mount::Filesystem;
 pub use machine::storage::{Controller, Drive, Storage};
 pub use machine::topology::{Distance, Iommu, Relation, Topology};
+#[doc(hidden)]
+pub use machine::{nvidia::bar1_bytes, settings::parse_switch};
 pub use names::{Basis, Control, Evidence, Operation, Outcome, Route, RouteRequest, UnknownName};
 pub use policy::{Policy, PolicyError};
 pub use provenance::{DeviceFacts, Provenance, RuledOut, Software};

@@ -16,7 +16,7 @@ impl UnknownName {
     }
 
     /// The known name that is closest to the given one, if any is close.
-    pub fn nearest(&self) -> Option<&'static str> {
+    pub(crate) fn nearest(&self) -> Option<&'static str> {
         let given = self.given.to_ascii_lowercase();
         let scored = self.known.iter().map(|name| (strsim::jaro_winkler(&given, name), *name));
         scored.filter(|(score, _)| *score > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)

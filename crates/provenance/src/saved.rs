@@ -28,13 +28,18 @@ pub(crate) fn read_text(source: impl Read, limit: usize) -> Result<String, Unrea
     Ok(text)
 }
 
+/// How to read a code unit, if a text that starts with `head` is UTF-16.
+pub(crate) fn utf16_unit(head: &[u8]) -> Option<fn([u8; 2]) -> u16> {
+    match head {
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => Some(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => Some(u16::from_be_bytes),
+        _ => None,
+    }
+}
+
 fn decode(bytes: Vec<u8>) -> String {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
-        }
+    let Some(unit) = utf16_unit(&bytes) else {
+        return String::from_utf8(bytes).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
     };
     let units = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
     char::decode_utf16(units).map(|letter| letter.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()

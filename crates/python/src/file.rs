@@ -2,14 +2,14 @@
 
 use std::ffi::OsStr;
 
-use gpusluice::{Buffer, FileOptions, Stream};
+use gpusluice::{Buffer, Stream};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::array::Array;
 use crate::error::OrRaise;
 use crate::job::Job;
-use crate::policy::{self, delivered};
+use crate::policy::delivered;
 use crate::ranges::ranges;
 use crate::receipt::Receipt;
 use crate::settings::{self, named, seconds, size, unsigned};
@@ -35,18 +35,9 @@ pub(crate) fn open(
     threads: Option<i64>,
     deadline: Option<f64>,
 ) -> PyResult<File> {
-    let mut options = FileOptions::new().mode(named(mode)?).route(named(route)?);
-    if let Some(policy) = policy {
-        options = options.policy(policy::policy(policy)?);
-    }
-    if let Some(pinned) = pinned {
-        options = options.pinned(size("pinned", pinned)?);
-    }
+    let mut options = settings::Settings::new(route, policy, pinned, threads)?.0.mode(named(mode)?);
     if let Some(staging) = staging {
         options = options.staging(size("staging", staging)?);
-    }
-    if let Some(threads) = threads {
-        options = options.threads(unsigned("threads", threads)? as usize);
     }
     if let Some(deadline) = deadline {
         options = options.deadline(seconds("deadline", deadline)?);

@@ -301,7 +301,7 @@ impl Pager {
 
     /// Waits for the device, unpins everything, and raises the first error.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.close()).or_raise()
+        crate::policy::closing(py, || !self.0.is_closed(), || self.0.close(), || self.0.receipt())
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -49,7 +49,7 @@ mod _native {
         py.detach(gpusluice::device::release_retired);
     }
 
-    /// The bytes of host memory that gpusluice holds pinned in this process.
+    /// The bytes of files that this process holds pinned. Staging and queues are not counted.
     #[pyo3::pyfunction]
     fn pinned_bytes() -> u64 {
         gpusluice::pinned_bytes()

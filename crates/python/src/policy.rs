@@ -107,3 +107,17 @@ pub(crate) fn delivered(result: gpusluice::Result<gpusluice::Receipt>) -> PyResu
     }
     Ok(Receipt(receipt))
 }
+
+/// The close of an object whose kernels' work is judged as a whole. The first one warns if that is flagged.
+pub(crate) fn closing(
+    py: Python<'_>,
+    is_unjudged: impl FnOnce() -> bool + Send,
+    close: impl FnOnce() -> gpusluice::Result<()> + Send,
+    receipt: impl FnOnce() -> gpusluice::Result<gpusluice::Receipt> + Send,
+) -> PyResult<()> {
+    let last = py.detach(|| {
+        let is_unjudged = is_unjudged();
+        close().map(|()| is_unjudged.then(receipt).and_then(Result::ok))
+    });
+    last.or_raise()?.map_or(Ok(()), |receipt| delivered(Ok(receipt)).map(drop))
+}

@@ -68,12 +68,10 @@ impl Receipt {
 
 /// The receipt of reads that followed one another.
 #[pyfunction]
-pub(crate) fn merge_receipts(mut receipts: Vec<PyRef<'_, Receipt>>) -> Receipt {
-    // The sum has the provenance of the first, and one that moved nothing may have none.
-    receipts.sort_by_key(|receipt| receipt.0.bytes == 0);
+pub(crate) fn merge_receipts(receipts: Vec<PyRef<'_, Receipt>>) -> Receipt {
     let nothing =
         || gpusluice::Receipt::new(gpusluice::provenance::Operation::Read, Default::default(), Default::default());
     let mut sum = receipts.first().map_or_else(nothing, |first| first.0.clone());
-    receipts.iter().skip(1).for_each(|receipt| sum.merge(&receipt.0));
+    receipts.iter().skip(1).for_each(|receipt| sum.merge_call(&receipt.0));
     Receipt(sum)
 }

@@ -55,7 +55,7 @@ impl VectorIndex {
             options = options.metric(named(metric)?);
         }
         if let Some(dtype) = dtype {
-            options = options.element(named(dtype)?);
+            options = options.dtype(named(dtype)?);
         }
         if let Some(policy) = policy {
             options = options.policy(policy::policy(policy)?);
@@ -85,7 +85,7 @@ impl VectorIndex {
 
     #[getter]
     fn dtype(&self) -> &str {
-        self.0.element().name()
+        self.0.dtype().name()
     }
 
     #[getter]

@@ -186,6 +186,6 @@ impl Table {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.close()).or_raise()
+        policy::closing(py, || self.0.has_queued() && !self.0.is_closed(), || self.0.close(), || self.0.receipt())
     }
 }

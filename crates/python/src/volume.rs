@@ -140,6 +140,6 @@ impl Volume {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.close()).or_raise()
+        crate::policy::closing(py, || !self.0.is_closed(), || self.0.close(), || self.0.receipt())
     }
 }

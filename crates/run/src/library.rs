@@ -51,8 +51,8 @@ fn places(folder: &Path) -> impl Iterator<Item = PathBuf> {
 
 fn missing(folder: &Path) -> Error {
     let advice = format!(
-        "it is not beside this command in {}, nor in a Python package near it. The wheel carries it (pip install \
-         gpusluice); `cargo install` does not. To build it, run `cargo build --release -p gpusluice-dropin`, then copy \
+        "it is not beside this command in {}, nor in a Python package near it. The wheel carries it (`pip install .` \
+         in the source tree); `cargo install` does not. To build it, run `cargo build --release -p gpusluice-dropin`, then copy \
          target/release/{BUILT} to that folder or name it in {NAMED}",
         folder.display()
     );

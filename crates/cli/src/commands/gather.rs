@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use gpusluice::{IdList, parse_size};
+use gpusluice::{IdList, TableOptions, parse_size};
 
 use crate::console::Console;
 use crate::exit::Outcome;
-use crate::options::{RawTable, Transfer, Window};
+use crate::options::{Patience, RawTable, Transfer, Window};
 use crate::outputs::Outputs;
 use crate::progress;
 
@@ -26,6 +26,8 @@ pub(crate) struct Args {
     cache: Option<u64>,
     #[command(flatten)]
     window: Window,
+    #[command(flatten)]
+    patience: Patience,
     #[command(flatten)]
     raw: RawTable,
     #[command(flatten)]
@@ -50,6 +52,7 @@ impl Args {
         }
         let options = self.transfer.table_options().layout(self.raw.hint());
         let options = self.cache.into_iter().fold(options, |options, bytes| options.cache(bytes));
+        let options = self.patience.deadline.into_iter().fold(options, TableOptions::deadline);
         let run = options.open(&self.table).and_then(|table| {
             let relay = self.window.relay(table.device());
             let total = layout.row_bytes().saturating_mul(ids.ids().len() as u64);

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use gpusluice::broker::is_grant;
-use gpusluice::{FileOptions, Mode, parse_size};
+use gpusluice::{FileOptions, Mode, VolumeOptions, parse_size};
 
 use crate::console::Console;
 use crate::exit::{Failure, Outcome};
-use crate::options::{Transfer, Window};
+use crate::options::{Patience, Transfer, Window};
 use crate::outputs::Outputs;
 use crate::progress;
 
@@ -24,6 +24,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     window: Window,
     #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
     transfer: Transfer,
 }
 
@@ -38,6 +40,7 @@ impl Args {
         let file = self.transfer.pinned.into_iter().fold(FileOptions::new(), FileOptions::pinned).open(&self.file)?;
         let outputs = Outputs::of_transfer(console, &[&self.file], &self.transfer)?;
         let options = self.transfer.volume_options().mode(Mode::Update);
+        let options = self.patience.deadline.into_iter().fold(options, VolumeOptions::deadline);
         let run = options.open_for_streaming(&self.grant).and_then(|volume| {
             let relay = self.window.relay(volume.device());
             let put = || relay.put(&file, &volume, self.offset);

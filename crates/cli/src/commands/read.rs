@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use gpusluice::broker::is_grant;
-use gpusluice::{Device, parse_size};
+use gpusluice::{Device, VolumeOptions, parse_size};
 
 use crate::console::Console;
-use crate::exit::Outcome;
-use crate::options::{Transfer, Window};
+use crate::exit::{Failure, Outcome};
+use crate::options::{Patience, Transfer, Window};
 use crate::outputs::Outputs;
 use crate::progress;
 
@@ -28,6 +28,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     window: Window,
     #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
     transfer: Transfer,
 }
 
@@ -35,6 +37,9 @@ impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         if is_grant(&self.file) {
             return self.read_grant(console);
+        }
+        if self.patience.deadline.is_some() {
+            return Err(Failure::wrong_call("--deadline is for a grant; a file's reads wait as long as Linux does"));
         }
         let file = self.transfer.file_options().open(&self.file)?;
         let mut outputs = Outputs::of_transfer(console, &[&self.file], &self.transfer)?;
@@ -50,7 +55,8 @@ impl Args {
     fn read_grant(self, console: &Console) -> Outcome {
         let mut outputs = Outputs::of_transfer(console, &[], &self.transfer)?;
         let out = self.out.as_deref().map(|path| outputs.add(path)).transpose()?;
-        let run = self.transfer.volume_options().open_for_streaming(&self.file).and_then(|volume| {
+        let options = self.patience.deadline.into_iter().fold(self.transfer.volume_options(), VolumeOptions::deadline);
+        let run = options.open_for_streaming(&self.file).and_then(|volume| {
             let size = self.size.unwrap_or(volume.len().saturating_sub(self.offset));
             let relay = self.window.relay(volume.device());
             let read = || relay.read_volume(&volume, self.offset..self.offset.saturating_add(size), out.as_ref());

@@ -245,6 +245,25 @@ fn a_killed_broker_gives_an_error_keeps_what_was_flushed_and_starts_again() {
 }
 
 #[test]
+fn a_command_gives_up_at_its_deadline_when_storage_stalls() {
+    let sandbox = Sandbox::new();
+    sandbox.write("drive", random(64 << 20));
+    let broker = Broker::start(&sandbox, &grant(&sandbox, "data", &["drive"], ""));
+    let words = format!("read '{}' --device cpu --window 4k --out - --deadline 0.2s", broker.at("data"));
+    let mut reading = sandbox.command(&words).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    reading.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    kill_process(Pid::from_child(&broker.child), Signal::STOP).unwrap();
+    let ended = reading.wait_with_output().unwrap();
+    kill_process(Pid::from_child(&broker.child), Signal::CONT).unwrap();
+    assert_eq!(ended.status.code(), Some(1));
+    says(String::from_utf8_lossy(&ended.stderr), "200ms");
+    for wrong in ["0", "-1", "soon", "inf", "5ms"] {
+        sandbox.refuses(&format!("read nvme://data --deadline {wrong}"), 2, &["a number of seconds"]);
+    }
+    sandbox.refuses("read drive --deadline 9", 2, &["is for a grant"]);
+}
+
+#[test]
 fn bench_reads_a_grant_in_each_pattern_and_never_writes_it() {
     let sandbox = Sandbox::new();
     sandbox.write("disk", random(1 << 20));

@@ -84,6 +84,14 @@ fn a_direct_read_of_a_warm_file_is_the_drives_figure() {
 }
 
 #[test]
+fn bench_measures_batches_and_skips_the_kernels_row() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.command("bench --device cpu --route cufile --pattern random --warm --size 1MiB --json");
+    let (report, _) = ends(command.env("GPUSLUICE_LIBCUFILE", double(sandbox.root(), 1150)), 0);
+    assert_eq!([&report["results"][0]["work"], &report["skipped"][0]["work"]], ["read warm", "kernel warm"]);
+}
+
+#[test]
 fn a_refusal_for_want_of_udev_names_it() {
     let sandbox = Sandbox::new();
     sandbox.write("data", random(4096));

@@ -62,3 +62,18 @@ fn a_policy_is_checked_first_and_never_overwritten() {
     sandbox.refuses("read data --policy policy.toml --receipt policy.toml", 2, &["would overwrite"]);
     sandbox.refuses("read data --policy newer.toml --out out", 2, &["newer.toml", "upgrade gpusluice"]);
 }
+
+#[test]
+fn bench_skips_the_rows_that_a_policy_excludes() {
+    let sandbox = Sandbox::new();
+    for (admitted, pattern) in [("mapped", "chase"), ("mapped", "random"), ("mapped", "bulk"), ("buffered", "bulk")] {
+        sandbox.write("policy.toml", format!("[exclude]\nroutes_other_than = ['{admitted}']"));
+        let words = format!("bench --device cpu --warm --size 32MiB --runs 1 --pattern {pattern} --policy policy.toml");
+        let output = sandbox.command(&format!("{words} --json")).output().unwrap();
+        assert!(output.status.success(), "{words}: {}", text(&output.stderr));
+        let report: Value = text(&output.stdout).parse().unwrap();
+        let results = report["results"].as_array().unwrap();
+        assert!(!results.is_empty() && results.iter().all(|result| result["receipt"]["legs"][0]["route"] == admitted));
+        assert!(report["skipped"][0]["reason"].as_str().unwrap().contains("routes_other_than"), "{report}");
+    }
+}

@@ -71,19 +71,12 @@ pub(crate) fn direct_routes(out: Out<c_int>) -> Result {
     given(out).map(|out| _ = out.write(0))
 }
 
-/// BAR1 is the second region that the kernel lists for the GPU.
+/// BAR1's, in KiB.
 pub(crate) fn bar_size(gpu: c_int, out: Out<usize>) -> Result {
     let (out, gpus) = (given(out)?, Device::gpus()?);
     let gpu = given(gpus.get(gpu as usize))?;
-    let kib = || {
-        let regions = std::fs::read_to_string(format!("/sys/bus/pci/devices/{}/resource", gpu.pci_address)).ok()?;
-        let extent = |line: &str| {
-            let mut bounds = line.split(' ').map(|word| usize::from_str_radix(word.trim_start_matches("0x"), 16).ok());
-            let (first, last) = (bounds.next()??, bounds.next()??);
-            (last > first).then(|| (last - first + 1) >> 10)
-        };
-        regions.lines().filter_map(extent).nth(1)
-    };
-    out.write(kib().ok_or(Code::PlatformNotSupported)?);
+    let regions = std::fs::read_to_string(format!("/sys/bus/pci/devices/{}/resource", gpu.pci_address));
+    let bytes = regions.ok().and_then(|regions| gpusluice::provenance::bar1_bytes(&regions));
+    out.write((bytes.ok_or(Code::PlatformNotSupported)? >> 10) as usize);
     Ok(())
 }

@@ -56,7 +56,8 @@ pub(super) fn parameters() -> MutexGuard<'static, Parameters> {
         let variable = |name| std::env::var(name).unwrap_or_default();
         let (mut sizes, mut switches) = (SIZES.map(|(default, _)| default), [false; 14]);
         sizes[STATISTICS] = variable("CUFILE_STATS_LEVEL").parse().unwrap_or(0).min(3);
-        switches[ALLOW_COMPAT] = !variable("CUFILE_ALLOW_COMPAT_MODE").eq_ignore_ascii_case("false");
+        switches[ALLOW_COMPAT] =
+            gpusluice::provenance::parse_switch(&variable("CUFILE_ALLOW_COMPAT_MODE")).unwrap_or(true);
         switches[PARALLEL] = true;
         let slabs = [[vec![4, 1024, 16 << 10], vec![128, 64, 64]], [vec![1024], vec![128]]];
         Mutex::new(Parameters { sizes, switches, texts: [c"ERROR", c"", c"", c""].map(CString::from), slabs })

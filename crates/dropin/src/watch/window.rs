@@ -2,6 +2,8 @@
 //!
 //! Its counters are the whole process's, so they are read when a first call begins and when the last in flight ends. A
 //! call goes into the ledger at once as `cufile-unproven`, where a crash would leave it, and gets its route then.
+//!
+//! The library works on threads of its own, so all of the process's CPU time is counted while a call is in flight.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use std::time::Duration;
 
 use gpusluice::cufile::{Snapshot, Tasks, Uuid, uuid_of};
 use gpusluice::device::PerProcess;
+use gpusluice::device::process_cpu;
 use gpusluice::provenance::{Control, Evidence, Leg, Operation, Provenance};
 use gpusluice::{Device, Receipt, Route, RouteRequest};
 use gpusluice_run::Busy;
@@ -60,14 +63,6 @@ fn snapshot() -> Option<Snapshot> {
     let snapshot = library.snapshot();
     IS_COUNTING.store(snapshot.is_some(), Relaxed);
     snapshot
-}
-
-/// The library works on threads of its own, so all of the process's time is counted while a call is in flight.
-fn process_cpu() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// The receipt of calls that moved `counts` by a route that is not known.

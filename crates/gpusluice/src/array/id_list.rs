@@ -1,7 +1,6 @@
 //! Lists of row ids, from a .npy file or from text.
 
 mod columns;
-pub(super) mod decode;
 mod number;
 mod text;
 
@@ -10,6 +9,7 @@ use std::path::Path;
 
 use super::npy::{self, Header, array_bytes};
 use super::{malformed, quoted};
+use crate::text::{END_OF_FILE, decode};
 use crate::{Error, ErrorKind, Result};
 
 /// Enough of a file to tell text from anything else.
@@ -42,14 +42,14 @@ impl IdList {
         if bytes.starts_with(npy::MAGIC) {
             return Self::from_npy(source, bytes, rows);
         }
-        decode::require_text(&bytes)?;
+        require_text(&bytes)?;
         if bytes.len() == SNIFF_BYTES {
             read_until(&mut source, &mut bytes, LONGEST_TEXT + 1)?;
         }
         if bytes.len() as u64 > LONGEST_TEXT {
             return Err(malformed(format!("ids as text have at most {} MiB; save them as .npy", LONGEST_TEXT >> 20)));
         }
-        text::parse(&decode::decode(&bytes), rows)
+        text::parse(&decode(&bytes), rows)
     }
 
     /// The ids, in C order.
@@ -130,6 +130,17 @@ impl Integer {
         let unused = 128 - 8 * self.bytes;
         if self.signed { value << unused >> unused } else { value }
     }
+}
+
+/// Refuses a file that starts with `start` unless it is text, so that a huge or endless one is not read first.
+fn require_text(start: &[u8]) -> Result<()> {
+    let what = match start {
+        [b'P', b'K', 3, 4, ..] => "a zip archive (.xlsx, .npz or .pt)",
+        [0x1f, 0x8b, ..] => "compressed with gzip",
+        _ if decode(start).contains(|c: char| c.is_control() && !c.is_whitespace() && c != END_OF_FILE) => "binary",
+        _ => return Ok(()),
+    };
+    Err(malformed(format!("it is {what}; give the ids as a .npy file, or as text with an id a line")))
 }
 
 #[cfg(test)]

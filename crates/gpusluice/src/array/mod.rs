@@ -8,7 +8,6 @@ mod npy;
 
 pub use dtype::Dtype;
 pub use id_list::IdList;
-pub(crate) use id_list::decode::decode;
 pub use layout::{Layout, LayoutHint};
 
 use crate::{Error, ErrorKind};

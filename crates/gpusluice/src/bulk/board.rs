@@ -150,16 +150,12 @@ impl Board {
             mailboxes: address + std::mem::offset_of!(Layout, mailboxes) as u64,
             deadline_nanoseconds: deadline.as_nanos().min(i64::MAX as u128) as u64,
         };
+        let unlaunched = Unlaunched(&layout.mailboxes[..blocks]);
         move |stream| {
             // SAFETY: the board is not used again until every block has left, and lanes post only valid moves.
-            let launched = unsafe { stream.launch(&FEED, Grid { blocks: blocks as u32, threads: 512 }, feed) };
-            if launched.is_err() {
-                // No further than its own blocks: after the last of these the board may be another job's.
-                layout.mailboxes[..blocks]
-                    .iter()
-                    .for_each(|mailbox| mailbox.answers.0[0].store(Presence::Left as u32, Release));
-            }
-            Ok(launched?)
+            unsafe { stream.launch(&FEED, Grid { blocks: blocks as u32, threads: 512 }, feed) }?;
+            std::mem::forget(unlaunched);
+            Ok(())
         }
     }
 
@@ -177,5 +173,31 @@ impl Drop for Board {
     fn drop(&mut self) {
         self.place.layout.head.0[1].store(1, Release);
         SPARE.get().lock().entry(self.device).or_default().push_back(self.place);
+    }
+}
+
+/// The mailboxes of blocks that may never start. Dropping it marks them as left, so that their board is used again.
+struct Unlaunched(&'static [Mailbox]);
+
+impl Drop for Unlaunched {
+    fn drop(&mut self) {
+        // No further than its own blocks: after the last of these the board may be another job's.
+        self.0.iter().for_each(|mailbox| mailbox.answers.0[0].store(Presence::Left as u32, Release));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn boards_that_were_never_launched_are_used_again() {
+        let abandon = |_| {
+            let board = Board::take(Device::Cpu, 2).unwrap();
+            let _never_called = board.launcher(Duration::from_secs(1));
+            board.place.address
+        };
+        let used: std::collections::HashSet<u64> = (0..10 * BOARDS_IN_A_SLAB).map(abandon).collect();
+        assert!(used.len() <= 2 * BOARDS_IN_A_SLAB, "{} boards", used.len());
     }
 }

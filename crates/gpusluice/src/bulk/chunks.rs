@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use crate::budget::Budget;
 use crate::inode::Version;
-use crate::pinning::{PinnedPages, Refusal};
+use crate::pinning::PinnedPages;
+use crate::refusal::Refusal;
 
 /// Large enough that each registration and copy runs at full speed, and small enough that they overlap early.
 const LARGEST_CHUNK: u64 = 64 << 20;

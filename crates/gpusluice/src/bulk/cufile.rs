@@ -16,7 +16,7 @@ use super::plan::{Cached, Plan};
 use super::request::{Direction, Piece, bytes_of, hull_of};
 use super::transfer::{Ledger, Transfer};
 use crate::cufile::{Claim, Handle, Tasks};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{ErrorKind, Place, Result, Route, RouteRequest};
 
 /// Below the size at which the library splits a call over threads of its own.

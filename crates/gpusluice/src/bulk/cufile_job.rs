@@ -17,7 +17,7 @@ use super::request::{Direction, Request, bytes_of};
 use super::space::require_allowed_size;
 use crate::cufile::{Claim, Driver, Queued, Tasks};
 use crate::judging::Judge;
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Receipt, Result, Route, RouteRequest};
 
 /// The worker's part.
@@ -36,8 +36,11 @@ pub(super) struct Unaudited {
     judge: Judge,
 }
 
-/// Queues all of `request`. Its buffer and `open` must be kept until the stream has passed; after an error it has.
-pub(super) fn hand_over(open: &Open, request: &Request, stream: &Stream) -> Result<(HandedOver, Unaudited)> {
+/// Queues all of `request`.
+///
+/// # Safety
+/// Its buffer and `open` are kept until the stream has passed. After an error it has.
+pub(super) unsafe fn hand_over(open: &Open, request: &Request, stream: &Stream) -> Result<(HandedOver, Unaudited)> {
     let refused = |refusal: Refusal| refusal.into_error(RouteRequest::Cufile);
     if stream.device() == Device::Cpu {
         return Err(refused(Refusal::new(reason::NO_GPU, "libcufile orders its calls only on a CUDA stream")));

@@ -9,10 +9,11 @@ use gpusluice_device::{Device, Stream, release_retired};
 use parking_lot::{Mutex, RwLock};
 
 use super::board::{FEED, SCATTER};
-use super::job::{Job, refuse_capture};
+use super::job::Job;
 use super::open::Open;
 use super::request::{ByteRange, Direction, Request};
 use super::transfer::Transfer;
+use crate::capture::{OUTSIDE, wait_for_earlier_work};
 use crate::{Buffer, Error, ErrorKind, FileOptions, Mode, Receipt, Result, RouteRequest};
 
 /// A file that is read into, and written from, device or host memory. Any thread may call it, for any device.
@@ -231,10 +232,7 @@ impl File {
 
     /// Waits for work that still uses the buffer, and for this file's jobs on the same bytes.
     fn wait_for_turn(&self, request: &Request, buffer: &Buffer) -> Result<()> {
-        if let Some(stream) = buffer.earlier_work() {
-            refuse_capture(&stream)?;
-            stream.synchronize()?;
-        }
+        wait_for_earlier_work([buffer], OUTSIDE)?;
         let earlier: Vec<Job> = self.jobs.lock().iter().filter(|job| job.precedes(request)).cloned().collect();
         earlier.iter().for_each(|job| _ = job.outcome());
         Ok(())

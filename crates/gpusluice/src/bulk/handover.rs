@@ -13,7 +13,7 @@ use super::open::Open;
 use super::request::{Direction, Request};
 use crate::account::gpu_facts;
 use crate::cufile::{Driver, Handle, Library};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Place, Receipt, Result, Route, RouteRequest, facts_of};
 
 /// Overrules the doctor, for a machine that it misjudges. Legs still come from the counters.

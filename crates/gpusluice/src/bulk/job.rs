@@ -19,6 +19,7 @@ use super::request::{Direction, Request, bytes_of};
 use super::staging::{CALL_SLOTS, MOST_PIECES, Use};
 use super::transfer::Held;
 use super::work::task_bytes;
+use crate::capture::{OUTSIDE, refuse_capture};
 use crate::{Buffer, Error, Place, Receipt, Result, RouteRequest};
 
 /// How often a waiter asks whether the device has failed.
@@ -66,7 +67,7 @@ impl Job {
                 request.place.device()
             )));
         }
-        refuse_capture(stream)?;
+        refuse_capture(stream, OUTSIDE)?;
         let held = (open.options.route == RouteRequest::Mapped).then(|| pin_all(&open, &request)).transpose()?;
         let (mut blocks, is_handed_over) = (1, open.hands_over_all(&request));
         if request.place != Place::Host && !is_handed_over {
@@ -90,7 +91,9 @@ impl Job {
             outcome: ticket.outcome.clone(),
         };
         let launch = gate.board.launcher(gate.deadline);
-        let (handed_over, unaudited) = is_handed_over.then(|| hand_over(&open, &request, stream)).transpose()?.unzip();
+        // SAFETY: the job keeps the buffer and `open` until its kernel has arrived; if it cannot start, `drain` waits.
+        let handed = is_handed_over.then(|| unsafe { hand_over(&open, &request, stream) });
+        let (handed_over, unaudited) = handed.transpose()?.unzip();
         ticket.audit = unaudited.map(|unaudited| (unaudited, path.clone(), OnceLock::new()));
         let job = Queued { path, open, request, buffer: buffer.without_stream(), held, handed_over, late, gate };
         // A job that cannot start lets its buffer go, which libcufile's calls must not outlast.
@@ -199,13 +202,6 @@ pub fn finish_jobs(time: Duration) -> bool {
         }
     }
     true
-}
-
-pub(super) fn refuse_capture(stream: &Stream) -> Result<()> {
-    if stream.is_capturing()? {
-        return Err(Error::invalid("a File's calls cannot be captured in a CUDA graph; make them outside the capture"));
-    }
-    Ok(())
 }
 
 /// A job's threads cannot register memory, so a job that must take `mapped` has it all done beforehand.

@@ -13,7 +13,7 @@ use super::precedence::Precedence;
 use super::request::{Direction, Piece, bytes_of};
 use super::staging::Slot;
 use super::work::{Task, Work};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, Result};
 
 /// A task in flight, and the slot that carries it.

@@ -7,7 +7,7 @@ use super::dispatch::Gate;
 use super::lane::{Seat, Stage};
 use super::request::{Direction, bytes_of};
 use super::staging::{MOST_MOVES, MOST_PIECES};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, Result};
 
 /// What one warp takes at a time, unless the list would then be too long.

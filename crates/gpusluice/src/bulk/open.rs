@@ -19,7 +19,7 @@ use super::staging::Staging;
 use super::streak::Streak;
 use crate::account::provenance_of;
 use crate::inode::{Shared, Version};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, Mode, Result, RouteRequest};
 
 #[derive(Debug)]
@@ -106,13 +106,10 @@ impl Open {
         self.shared.version(&self.file).inspect(|&version| self.chunks.refresh(version))
     }
 
-    /// Makes a new file's entry in its folder durable. A folder that may not be read cannot be synced, and is let be.
+    /// Makes a new file's entry in its folder durable.
     pub(super) fn sync_name(&self) -> std::io::Result<()> {
         let path = std::fs::read_link(format!("/proc/self/fd/{}", self.file.as_raw_fd())).unwrap_or_default();
-        match path.parent().and_then(|folder| std::fs::File::open(folder).ok()).map(|folder| folder.sync_all()) {
-            Some(Err(error)) if error.raw_os_error() != Some(libc::EINVAL) => Err(error),
-            _ => Ok(()),
-        }
+        path.parent().map_or(Ok(()), crate::save::sync_folder)
     }
 
     /// A mapping of the whole file for the CPU to copy from, armed. It is kept, because its page tables fill with use.

@@ -2,7 +2,7 @@
 
 use gpusluice_device::Stream;
 
-use super::job::refuse_capture;
+use crate::capture::{OUTSIDE, wait_for};
 use crate::{Buffer, ByteRange, Error, File, Job, Place, Receipt, Result};
 
 /// Buffers in one [`Place`], each with its own ranges of a file, to be moved in one call.
@@ -99,10 +99,7 @@ fn wait_for_all_but_last(buffers: &[Buffer]) -> Result<Option<Stream>> {
     // A CPU's streams have no handles to tell them apart.
     streams.dedup_by(|a, b| a.device().info().is_some() && (a.device(), a.as_raw()) == (b.device(), b.as_raw()));
     let last = streams.pop();
-    for stream in streams {
-        refuse_capture(&stream)?;
-        stream.synchronize()?;
-    }
+    streams.iter().try_for_each(|stream| wait_for(stream, OUTSIDE))?;
     Ok(last)
 }
 

@@ -2,12 +2,12 @@
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use super::open::Open;
 use super::plan::{LARGE_WRITE, runs};
 use super::request::{Direction, Request, hull_of};
 use crate::Result;
+use crate::save::require_within_limit;
 
 /// Runs `write` on a file that is `old_len` long, after reserving its blocks. If it fails, what it appended is cut off.
 pub(super) fn with_room(
@@ -26,12 +26,8 @@ pub(super) fn with_room(
     })
 }
 
-/// The kernel would answer a write past the process's limit with SIGXFSZ.
 pub(super) fn require_allowed_size(request: &Request) -> Result<()> {
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| request.hull.end > limit) {
-        return Err(Direction::Write.failed(request.hull.clone(), Errno::FBIG));
-    }
-    Ok(())
+    require_within_limit(request.hull.end).map_err(|errno| Direction::Write.failed(request.hull.clone(), errno))
 }
 
 fn reserve(open: &Open, request: &Request, old_len: u64) -> Result<()> {

@@ -11,7 +11,7 @@ use super::handover::Seen;
 use super::job::Job;
 use super::late::{Late, LateCall};
 use super::request::{Direction, Piece, Request};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Buffer, File, FileOptions, Place, Result, RouteRequest};
 
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use super::request::{Direction, Piece};
 use super::staging::Slot;
 use super::work::Extent;
 use crate::Result;
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 
 /// `pread` or `pwrite`, on a buffered or a direct descriptor.
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ pub(super) enum PageCache<'a> {
 
 impl PageCache<'_> {
     /// # Safety
-    /// The piece is of a request whose buffer is host memory.
+    /// The piece is of a request whose buffer is host memory. For a `View`, the request is a read that it covers.
     pub(super) unsafe fn in_place(self, Piece { file, memory, len }: Piece) -> Result<()> {
         // SAFETY: a request's pieces lie inside its buffer, which is writable for a read, and then inside the file too.
         unsafe {

@@ -24,7 +24,7 @@ use super::uring::Uring;
 use super::work::Work;
 use crate::account::{Stopwatch, latency_of};
 use crate::inode::Version;
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Place, Receipt, Result, Route, RouteRequest};
 
 /// Chunks that a job pinned when it was queued, by number, and the version that they show.

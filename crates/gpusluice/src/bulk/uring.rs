@@ -12,7 +12,7 @@ use super::request::Direction;
 use super::staging::Slot;
 use super::storage::Calls;
 use super::work::Extent;
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, Result};
 
 const DEPTH: usize = 256;

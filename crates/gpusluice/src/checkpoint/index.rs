@@ -39,7 +39,7 @@ impl Index {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        let text = crate::array::decode(bytes);
+        let text = crate::text::decode(bytes);
         let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']);
         let no_index = |detail: String| {
             malformed(format!("it is not a checkpoint's index: it has no \"weight_map\" from tensors to files{detail}"))

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use super::header::Header;
 use super::{Metadata, Source, Tensor};
+use crate::capture::{OUTSIDE, refuse_capture};
 use crate::provenance::{Control, Leg, Operation};
 use crate::total::Total;
 use crate::{Buffer, Error, ErrorKind, File, FileOptions, Mode, Place, Receipt, Result, Route, Save, Scatter};
@@ -66,7 +67,6 @@ pub(super) fn write(
     let Some(temporary) = save.temporary_path() else {
         return stream(save, &header, &sources, options).map(|receipt| total.add(&receipt));
     };
-    crate::save::require_within_limit(len).map_err(|error| Error::io(format!("make room for {len} bytes"), error))?;
     save.reserve(len)?;
     let file = Total::for_parts(options).mode(Mode::Update).open(temporary)?;
     append(save, &header)?;
@@ -115,6 +115,7 @@ pub(super) fn copy_of(buffer: &Buffer, part: std::ops::Range<usize>) -> Result<V
     let exhausted = |_| gpusluice_device::Error::OutOfMemory { bytes: part.len(), kind: "host" };
     bytes.try_reserve_exact(part.len()).map_err(exhausted)?;
     let stream = buffer.earlier_work().unwrap_or_else(|| crate::Stream::default_of(crate::Device::Cpu));
+    refuse_capture(&stream, OUTSIDE)?;
     // SAFETY: both ranges live until the stream has been waited for, and by then every byte has been written.
     unsafe {
         stream.copy(bytes.as_mut_ptr() as u64, buffer.address() + part.start as u64, part.len())?;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::offset_of;
 
 /// `CUfileHandle_t`, and the handle of a batch.
-pub type RawHandle = *mut c_void;
+pub(super) type RawHandle = *mut c_void;
 
 /// `CUfileError_t`.
 #[repr(C)]
@@ -101,5 +101,5 @@ const _: () = assert!(size_of::<Entry>() == 64 && size_of::<Event>() == 24);
 /// `cuFileRead` and `cuFileWrite`: the file, the buffer, the size, the file offset and the buffer offset.
 pub type Transfer = unsafe extern "C" fn(RawHandle, *mut c_void, usize, i64, i64) -> isize;
 /// Their stream-ordered forms, with the same by pointer, then the result and the stream.
-pub type StreamTransfer =
+pub(super) type StreamTransfer =
     unsafe extern "C" fn(RawHandle, *mut c_void, *mut usize, *mut i64, *mut i64, *mut isize, *mut c_void) -> Status;

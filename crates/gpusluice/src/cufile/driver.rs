@@ -10,7 +10,7 @@ use super::abi::Properties;
 use super::log::Log;
 use super::trial::{overdue, try_opening};
 use super::{Fault, Library};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 

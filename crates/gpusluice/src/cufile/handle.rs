@@ -11,7 +11,7 @@ use gpusluice_provenance::{RouteRequest, reason};
 use super::abi::{Descriptor, RawHandle};
 use super::{Claim, Driver, Fault};
 use crate::bulk::{Direction, Piece};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, ErrorKind};
 
 /// Dropping it calls the library, so hold it in a [`Deferred`](gpusluice_device::Deferred).

@@ -12,7 +12,10 @@ use super::blocks::{Blocks, Move};
 use super::checksum::Sums;
 use super::shared::Shared;
 use super::{Key, Number};
+use crate::capture::refuse_capture;
 use crate::{Buffer, Error, Job, Receipt, Result, Stream};
+
+const USE_A_PAGER: &str = "read through a pager instead";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Work {
@@ -81,7 +84,12 @@ impl Call {
 impl Shared {
     pub(super) fn run(&self, work: Work, keys: &[Key], blocks: Blocks) -> Result<Vec<bool>> {
         let blocks = blocks.checked(keys.len(), self.disk.block_bytes, work == Work::Get)?;
-        blocks.layers.iter().filter_map(|(layer, _)| layer.earlier_work()).take(1).try_for_each(refuse_capture)?;
+        blocks
+            .layers
+            .iter()
+            .filter_map(|(layer, _)| layer.earlier_work())
+            .take(1)
+            .try_for_each(|stream| refuse_capture(&stream, USE_A_PAGER))?;
         release_retired();
         let call = self.begin(work, keys)?;
         call.earlier().for_each(|earlier| _ = self.end_within(&earlier, Duration::MAX));
@@ -118,7 +126,7 @@ impl Shared {
         if theirs != device {
             return Err(Error::invalid(format!("the blocks are on {theirs} but the stream is on {device}")));
         }
-        refuse_capture(stream.clone())?;
+        refuse_capture(stream, USE_A_PAGER)?;
         let call = self.begin(work, keys)?;
         match (!call.moves.is_empty()).then(|| self.launch(&call, blocks, stream)).transpose() {
             Ok(flight) => call.advance(Phase::Queued(flight.map(Arc::new))),
@@ -194,13 +202,6 @@ impl Shared {
         let calls = self.books().calls.clone();
         calls.iter().for_each(|call| _ = self.end_within(call, time));
     }
-}
-
-fn refuse_capture(stream: Stream) -> Result<()> {
-    if stream.is_capturing()? {
-        return Err(Error::invalid("a put or a get cannot be captured in a CUDA graph; read through a pager instead"));
-    }
-    Ok(())
 }
 
 /// A stream-ordered put or get. It runs to its end whether or not this is kept.

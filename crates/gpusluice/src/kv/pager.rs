@@ -144,6 +144,11 @@ impl Pager {
         self.volume.receipt()
     }
 
+    /// Whether it has been closed, by itself or with its store.
+    pub fn is_closed(&self) -> bool {
+        self.volume.is_closed()
+    }
+
     /// Waits for the device, unpins everything, and returns the first failure. Closing again does nothing.
     pub fn close(&self) -> Result<()> {
         if self.shared.own().is_err() {

@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use gpusluice_device::{Deferred, Process};
 use parking_lot::Mutex;
 
+use crate::capture::{OUTSIDE, wait_for_earlier_work};
 use crate::judging::Judge;
 use crate::volume::Mark;
 use crate::{Buffer, Device, Error, ErrorKind, Layout, Place, Receipt, Result, Save, Volume};
@@ -98,7 +99,7 @@ impl VectorIndex {
     }
 
     /// The type of its vectors, and of queries.
-    pub fn element(&self) -> Element {
+    pub fn dtype(&self) -> Element {
         self.description.element
     }
 
@@ -165,7 +166,7 @@ impl VectorIndex {
     ) -> Result<()> {
         search.check()?;
         let count = queries.count_for(self)?;
-        let query_bytes = (self.width() * self.element().bytes()) as usize;
+        let query_bytes = (self.width() * self.dtype().bytes()) as usize;
         let arrays = [(&queries.buffer, query_bytes), (ids, 8 * search.k), (distances, 4 * search.k)];
         for (what, (buffer, each)) in ["ids", "distances"].into_iter().zip(&arrays[1..]) {
             buffer.require_writable()?;
@@ -174,7 +175,7 @@ impl VectorIndex {
                 return Err(Error::invalid(format!("{len} bytes are not {k} {what} for each of {count} queries")));
             }
         }
-        arrays.iter().filter_map(|(buffer, _)| buffer.earlier_work()).try_for_each(|stream| stream.synchronize())?;
+        wait_for_earlier_work(arrays.iter().map(|(buffer, _)| *buffer), OUTSIDE)?;
 
         let mut engine = self.engine.lock();
         let engine = engine.as_mut().ok_or(ErrorKind::Closed)?;
@@ -271,8 +272,12 @@ fn zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-/// For numbers, of which any bytes are valid.
-fn buffer_of<T: Copy>(values: &mut [T]) -> Buffer<'_> {
-    // SAFETY: borrowed exclusively for as long as the buffer lives.
+/// A type of which any bytes are a value.
+trait Number {}
+impl Number for i64 {}
+impl Number for f32 {}
+
+fn buffer_of<T: Number>(values: &mut [T]) -> Buffer<'_> {
+    // SAFETY: borrowed exclusively for as long as the buffer lives, and whatever is written there is a `T`.
     unsafe { Buffer::from_raw(values.as_mut_ptr() as u64, size_of_val(values), Place::Host, true) }
 }

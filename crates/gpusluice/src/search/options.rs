@@ -87,7 +87,7 @@ impl IndexOptions {
     }
 
     /// The type of the vectors, for an index whose files leave it open.
-    pub fn element(self, element: Element) -> Self {
+    pub fn dtype(self, element: Element) -> Self {
         Self { element: Some(element), ..self }
     }
 

@@ -31,7 +31,7 @@ impl<'a> Queries<'a> {
 
     /// How many there are, if they suit `index`.
     pub(super) fn count_for(&self, index: &VectorIndex) -> Result<usize> {
-        let (element, width, len) = (index.element(), index.width(), self.buffer.len() as u64);
+        let (element, width, len) = (index.dtype(), index.width(), self.buffer.len() as u64);
         let named = self.file.map(|_| format!(" {}", index.path().display())).unwrap_or_default();
         let problem = if self.dtype != element.name() {
             format!("the queries are {}, and the index{named} holds {element}; convert them", self.dtype)
@@ -114,8 +114,8 @@ impl QueryFile {
 
     /// Its queries. Bytes whose sign the file does not tell take that of `index`.
     pub fn queries(&self, index: &VectorIndex) -> Queries<'_> {
-        let fits = index.element().bytes() == 1 || self.bytes.is_empty();
-        let dtype = self.dtype.as_deref().unwrap_or(if fits { index.element().name() } else { "int8 or uint8" });
+        let fits = index.dtype().bytes() == 1 || self.bytes.is_empty();
+        let dtype = self.dtype.as_deref().unwrap_or(if fits { index.dtype().name() } else { "int8 or uint8" });
         Queries { file: Some(&self.path), ..Queries::new(&self.bytes, dtype, self.width) }
     }
 }

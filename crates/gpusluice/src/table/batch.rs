@@ -198,7 +198,7 @@ impl<'a> Batch<'a> {
     /// As for [`Batch::validate`], and `buffer` has room for those rows.
     pub(super) unsafe fn run(&self, positions: Range<u64>, buffer: u64) -> Result<()> {
         let Parameters { row_bytes, id_bytes, .. } = self.whole;
-        for start in positions.clone().step_by(MOST_IDS as usize).filter(|_| row_bytes > 0) {
+        for start in positions.clone().step_by(MOST_IDS as usize) {
             let count = MOST_IDS.min(positions.end - start);
             let ids = self.whole.ids + start * u64::from(id_bytes);
             let mut part =

@@ -11,9 +11,10 @@ use parking_lot::{Mutex, RwLock};
 
 use super::batch::{self, BadId, Batch, Purpose, scratch_bytes};
 use super::scratch::Scratches;
-use super::waiting::{Call, wait_for_earlier_work};
+use super::waiting::Call;
 use crate::account::{Stopwatch, latency_of};
 use crate::broker::is_grant;
+use crate::capture::{OUTSIDE, wait_for_earlier_work};
 use crate::judging::Judge;
 use crate::volume::Mark;
 use crate::{Buffer, Error, ErrorKind, Ids, Layout, LayoutHint, Mode, Receipt, Result, TableOptions, Volume};
@@ -144,7 +145,7 @@ impl Table {
         let ids = ids.into();
         self.shared(|open| {
             let count = ids.count()?;
-            wait_for_earlier_work([&ids.buffer])?;
+            wait_for_earlier_work([&ids.buffer], OUTSIDE)?;
             self.volume.check_now()?;
             self.has_queued.store(true, Relaxed);
             self.call(open, &Stream::new(self.device())?, &ids).prefetch(count)
@@ -190,6 +191,11 @@ impl Table {
             (receipt.seconds, receipt.latency.p99_seconds) = (seconds, slowest);
         }
         Ok(self.judge.marked(receipt))
+    }
+
+    /// Whether any call has not waited, so that the policy judges it only at `close`.
+    pub fn has_queued(&self) -> bool {
+        self.has_queued.load(Relaxed)
     }
 
     /// Flushes, checks, and frees and unpins everything. Closing again does nothing.
@@ -240,7 +246,7 @@ impl Table {
     fn waiting(&self, purpose: Purpose, ids: &Ids, rows: &Buffer) -> Result<Receipt> {
         self.shared(|open| {
             let count = self.admit(purpose, ids, rows)?;
-            wait_for_earlier_work([rows, &ids.buffer])?;
+            wait_for_earlier_work([rows, &ids.buffer], "use its _async form")?;
             let mut turn = self.turn.lock();
             let (watch, kernels_before) = (Stopwatch::start(), turn.stream.cpu_time());
             // Reading the counters is a good part of a small call.

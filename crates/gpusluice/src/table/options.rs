@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::broker::is_grant;
 use crate::judging::Judge;
 use crate::{DeviceChoice, Layout, LayoutHint, Mode, Policy, Result, RouteRequest, Table, Volume, VolumeOptions};
 
@@ -81,16 +82,18 @@ impl TableOptions {
         Table::with(path.as_ref(), self).map_err(|error| error.on(path.as_ref()))
     }
 
-    /// The type and shape that `open` would find. It checks the file and the settings, and touches no device.
+    /// The type and shape that `open` would find. It checks the file and the settings, and touches no GPU.
     pub fn layout_of(&self, path: impl AsRef<Path>) -> Result<Layout> {
         let find = || {
             self.volume.clone().line(self.line.unwrap_or(SHORTEST_LINE)).validate()?;
-            Layout::of(&self.mode.open(path.as_ref())?, &self.layout)
+            match is_grant(path.as_ref()) {
+                true => Layout::of_grant(path.as_ref(), &self.volume, &self.layout),
+                false => Layout::of(&self.mode.open(path.as_ref())?, &self.layout),
+            }
         };
         find().map_err(|error| error.on(path.as_ref()))
     }
 
-    /// Lines that divide the rows, or else are short enough beside them that little is fetched in vain.
     pub(super) fn volume_for(&self, layout: &Layout) -> VolumeOptions {
         self.volume.clone().line(self.line.unwrap_or_else(|| self.line_for(layout)))
     }
@@ -108,7 +111,7 @@ impl TableOptions {
 
     /// Lines that divide the rows, or else are short enough beside them that little is fetched in vain.
     fn line_for(&self, layout: &Layout) -> u64 {
-        let row = layout.row_bytes().max(1);
+        let row = layout.row_bytes();
         let longest = self.cache.filter(|&cache| cache > 0).map_or(LONGEST_LINE, |cache| LONGEST_LINE.min(cache / 64));
         let suited = (1 << row.trailing_zeros()).max(row / 8).min(longest).max(SHORTEST_LINE);
         1 << suited.ilog2()

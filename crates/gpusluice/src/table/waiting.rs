@@ -4,21 +4,10 @@ use gpusluice_device::{Device, Stream};
 
 use super::batch::{BadId, Batch, Purpose, scratch_bytes};
 use super::scratch::Scratches;
-use crate::{Buffer, Error, Ids, Layout, Place, Result, Volume};
+use crate::{Buffer, Ids, Layout, Place, Result, Volume};
 
 /// The most rows, in bytes, that are relayed at a time.
 const RELAY_BYTES: u64 = 256 << 20;
-
-/// Waits for the work that may still be using the caller's buffers.
-pub(super) fn wait_for_earlier_work<'a>(buffers: impl IntoIterator<Item = &'a Buffer<'a>>) -> Result<()> {
-    for stream in buffers.into_iter().filter_map(Buffer::earlier_work) {
-        if stream.is_capturing()? {
-            return Err(Error::invalid("a call that waits cannot be captured in a CUDA graph; use its _async form"));
-        }
-        stream.synchronize()?;
-    }
-    Ok(())
-}
 
 pub(super) struct Call<'a> {
     /// The call's own.
@@ -82,7 +71,7 @@ impl Call<'_> {
                 BadId::require_none(self.stream, scratch, self.layout)
             });
         }
-        let step = (RELAY_BYTES / row_bytes.max(1)).min(count).max(1);
+        let step = (RELAY_BYTES / row_bytes).min(count).max(1);
         self.checked(purpose, step, step * row_bytes, |batch, scratch, staged| {
             // SAFETY: the scratch starts with the bad id.
             unsafe { BadId::require_none(self.stream, scratch, self.layout) }?;

@@ -3,6 +3,7 @@
 use gpusluice_device::{Grid, Pinned};
 
 use super::Volume;
+use crate::capture::{OUTSIDE, wait_for_earlier_work};
 use crate::kernels::kernels;
 use crate::{Buffer, Device, Error, ErrorKind, Place, Receipt, Result, Stream};
 
@@ -42,7 +43,7 @@ impl Volume {
         if range.end > self.len() {
             return Err(ErrorKind::PastEnd { range, len: self.len() }.into());
         }
-        buffer.earlier_work().map_or(Ok(()), |stream| stream.synchronize())?;
+        wait_for_earlier_work([buffer], OUTSIDE)?;
         let (kernel, stream, mark) = (if writes { &WRITE } else { &READ }, Stream::new(device)?, self.mark()?);
         let run = |address, buffer, len: usize| {
             let threads = if device == Device::Cpu { 1 } else { 128 };

@@ -6,7 +6,8 @@ use gpusluice_pagecache::{Residency, page_bytes};
 use super::members::{Member, Members, changed};
 use crate::Result;
 use crate::budget::Budget;
-use crate::pinning::{PinnedPages, Refusal};
+use crate::pinning::PinnedPages;
+use crate::refusal::Refusal;
 
 /// Below this share, mapping would read too much of a file that a kernel may hardly touch.
 const RESIDENT_ENOUGH: f64 = 0.98;

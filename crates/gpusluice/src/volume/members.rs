@@ -103,6 +103,20 @@ impl Members {
         window: Option<Range<u64>>,
         options: &VolumeOptions,
     ) -> Result<Self> {
+        Self::of_files(paths, window, options, false)
+    }
+
+    /// Takes no claim even for a moment, since that would refuse a write by another thread.
+    pub(super) fn beside_writer(path: &Path, options: &VolumeOptions) -> Result<Self> {
+        Self::of_files([path], None, options, true)
+    }
+
+    fn of_files<P: AsRef<Path>>(
+        paths: impl IntoIterator<Item = P>,
+        window: Option<Range<u64>>,
+        options: &VolumeOptions,
+        is_beside_writer: bool,
+    ) -> Result<Self> {
         let mut members = Self {
             list: Vec::new(),
             grant: None,
@@ -111,7 +125,7 @@ impl Members {
             stripe: options.stripe,
             line: options.line,
             claims: Vec::new(),
-            is_beside_writer: false,
+            is_beside_writer,
         };
         for path in paths {
             let path = path.as_ref();
@@ -120,9 +134,10 @@ impl Members {
             if members.list.iter().any(|member| member.stamp.inode == stamp.inode) {
                 return Err(Error::invalid("it is named twice among the volume's files").on(path));
             }
-            members
-                .claims
-                .push(Claim::new(&file, stamp.inode, options.mode.is_writable()).map_err(|error| error.on(path))?);
+            if !is_beside_writer {
+                let claim = Claim::new(&file, stamp.inode, options.mode.is_writable());
+                members.claims.push(claim.map_err(|error| error.on(path))?);
+            }
             let whole_path = std::path::absolute(path).unwrap_or_else(|_| path.into());
             members.list.push(Member { path: path.into(), whole_path, extent: Extent { file, range: 0..0 }, stamp });
         }
@@ -130,11 +145,6 @@ impl Members {
             return Err(Error::invalid("a volume needs at least one file"));
         }
         members.measure().map(|()| members)
-    }
-
-    pub(super) fn beside_writer(mut self) -> Self {
-        self.release();
-        Self { is_beside_writer: true, ..self }
     }
 
     pub(super) fn of_grant(grant: Grant, options: &VolumeOptions) -> Result<Self> {

@@ -118,7 +118,7 @@ impl Volume {
     }
 
     /// Whether misses take the mapped route.
-    pub fn is_mapped(&self) -> bool {
+    pub(crate) fn is_mapped(&self) -> bool {
         self.with(|session| Ok(matches!(session.backing, Backing::Mapped(_)))).unwrap_or(false)
     }
 

@@ -213,7 +213,7 @@ impl VolumeOptions {
         let options =
             Self { mode: Mode::Read, route: files.route, pinned: files.pinned, judge: files.judge.clone(), ..self };
         options.validate()?;
-        Volume::over(Members::open([path], None, &options)?.beside_writer(), &options)
+        Volume::over(Members::beside_writer(path, &options)?, &options)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

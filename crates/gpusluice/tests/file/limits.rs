@@ -135,3 +135,19 @@ fn a_file_that_the_kernel_makes_up_is_refused_and_not_read_as_empty() {
     let error = File::open("/proc/self/status").unwrap_err().to_string();
     assert!(error.contains("/proc/self/status") && error.contains("no true length"), "{error}");
 }
+
+#[test]
+fn a_save_past_the_limit_on_file_sizes_is_an_error_and_no_signal() {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+    const NAME: &str = "limits::a_save_past_the_limit_on_file_sizes_is_an_error_and_no_signal";
+    if std::env::var_os("GPUSLUICE_TEST_LIMITED").is_some() {
+        let folder = tempfile::tempdir().unwrap();
+        setrlimit(Resource::Fsize, Rlimit { current: Some(4096), maximum: Some(4096) }).unwrap();
+        let error = gpusluice::Save::begin(folder.path().join("out")).unwrap().reserve(4097).unwrap_err();
+        return assert!(error.to_string().contains("too large"), "{error}");
+    }
+    let _turn = turn();
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    let ended = child.args([NAME, "--exact"]).env("GPUSLUICE_TEST_LIMITED", "1").output().unwrap();
+    assert!(ended.status.success() && String::from_utf8_lossy(&ended.stdout).contains("1 passed"), "{ended:?}");
+}

@@ -56,3 +56,16 @@ fn a_block_that_a_queued_get_will_read_is_not_evicted() {
         assert_same(&out.to_vec().unwrap(), &first);
     }
 }
+
+#[test]
+fn opening_a_pager_leaves_a_writer_of_the_blocks_alone() {
+    let (_turn, folder) = (turn(), tempfile::tempdir().unwrap());
+    let store = KvOptions::new().block_bytes(512).capacity(4096).open(folder.path()).unwrap();
+    let put = |key: u32| store.put(&[key.to_le_bytes()], Blocks::rows(&[7; 512][..])).unwrap();
+    put(0);
+    let options = gpusluice::VolumeOptions::new().device(gpusluice::DeviceChoice::Cpu).cache(0);
+    std::thread::scope(|scope| {
+        let opening = scope.spawn(|| (0..300).for_each(|_| store.pager(options.clone()).unwrap().close().unwrap()));
+        (1..).take_while(|_| !opening.is_finished()).for_each(|key| assert_eq!(put(key), [true]));
+    });
+}

@@ -104,11 +104,6 @@ impl Server {
         self.0.rings.iter().fold(start, |sum, ring| sum.combine(&ring.counts(), u64::wrapping_add))
     }
 
-    /// How many threads are serving now.
-    pub fn threads(&self) -> usize {
-        self.0.crew.active()
-    }
-
     /// Takes no further commands, and waits for those that were taken. False if some are still in flight after
     /// `patience`, and so may yet land.
     pub fn stop(&self, patience: Duration) -> bool {
@@ -125,6 +120,6 @@ impl Drop for Server {
 
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Server").field("queues", &self.0.rings.len()).field("threads", &self.threads()).finish()
+        f.debug_struct("Server").field("queues", &self.0.rings.len()).field("threads", &self.0.crew.active()).finish()
     }
 }

@@ -45,11 +45,7 @@ enum Encoding {
 pub(super) fn for_each_line(mut text: impl Read, mut visit: impl FnMut(&Line<'_>)) -> io::Result<()> {
     let mut head = Vec::new();
     text.by_ref().take(2).read_to_end(&mut head)?;
-    let encoding = match head[..] {
-        [0xFF, 0xFE] | [1..=127, 0] => Encoding::Utf16(u16::from_le_bytes),
-        [0xFE, 0xFF] | [0, 1..=127] => Encoding::Utf16(u16::from_be_bytes),
-        _ => Encoding::Utf8,
-    };
+    let encoding = crate::saved::utf16_unit(&head).map_or(Encoding::Utf8, Encoding::Utf16);
     let mut text = BufReader::with_capacity(64 << 10, head.chain(text));
     let mut lines = Lines::default();
     let mut half = None;

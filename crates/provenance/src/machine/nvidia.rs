@@ -106,12 +106,15 @@ impl Gpu {
     }
 }
 
-/// `resource` has a line of start, end and flags for each BAR.
-fn bar1_bytes(resources: &str) -> Option<u64> {
-    let mut numbers =
-        resources.lines().nth(1)?.split(' ').map(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
-    let (start, end) = (numbers.next()??, numbers.next()??);
-    end.checked_sub(start).filter(|span| *span > 0)?.checked_add(1)
+/// The size of a GPU's BAR1, from its `resource` in sysfs: a line of start, end and flags for each 32-bit register.
+/// It is the second region in use, since a 64-bit BAR0, as an H100 has, leaves the next line empty.
+pub fn bar1_bytes(resources: &str) -> Option<u64> {
+    let bytes = |line: &str| {
+        let mut numbers = line.split(' ').map(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
+        let (start, end) = (numbers.next()??, numbers.next()??);
+        end.checked_sub(start).filter(|span| *span > 0)?.checked_add(1)
+    };
+    resources.lines().filter_map(bytes).nth(1)
 }
 
 #[derive(Debug, Clone, Default, Serialize)]

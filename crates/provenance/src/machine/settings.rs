@@ -151,7 +151,8 @@ pub(crate) fn first_bad_line(text: &str) -> Option<usize> {
     jsonc_parser::parse_to_ast(text, &Default::default(), &strict).err().map(|error| error.line_display())
 }
 
-pub(crate) fn parse_switch(text: &str) -> Option<bool> {
+/// A setting of libcufile's that is on or off.
+pub fn parse_switch(text: &str) -> Option<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "1" | "on" | "yes" | "enabled" => Some(true),
         "false" | "0" | "off" | "no" | "disabled" => Some(false),

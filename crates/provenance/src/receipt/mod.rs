@@ -191,6 +191,16 @@ impl Receipt {
         }
         self.verdict.absorb(&other.verdict);
     }
+
+    /// [`Receipt::merge`] for calls that may have used different devices. The sum has the provenance of the first that
+    /// used a GPU, else of the first that moved anything.
+    pub fn merge_call(&mut self, call: &Receipt) {
+        let rank = |receipt: &Receipt| (receipt.provenance.device.kind == "cuda", receipt.bytes > 0);
+        if rank(call) > rank(self) {
+            self.provenance = call.provenance.clone();
+        }
+        self.merge(call);
+    }
 }
 
 /// One figure for two runs that moved `bytes`. A run that moved nothing need not know its own.

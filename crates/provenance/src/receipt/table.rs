@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Receipt;
+use crate::figures::{scaled, size, time};
 use crate::terminal::printable;
 use crate::{Basis, Route};
 
@@ -102,26 +103,4 @@ impl Receipt {
         notes.extend(self.verdict.reasons.iter().map(|reason| ("", reason.clone())));
         notes
     }
-}
-
-fn size(bytes: u64) -> String {
-    match bytes {
-        0..1024 => format!("{bytes} B"),
-        _ => scaled(bytes as f64, 1024.0, &["B", "KiB", "MiB", "GiB", "TiB"]),
-    }
-}
-
-fn time(seconds: f64) -> String {
-    scaled(seconds * 1e6, 1000.0, &["µs", "ms", "s"])
-}
-
-/// About three significant digits, in the largest of `units` that leaves a whole part.
-fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
-    let mut unit = 0;
-    while value >= step && unit + 1 < units.len() {
-        value /= step;
-        unit += 1;
-    }
-    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
-    format!("{value:.decimals$} {}", units[unit])
 }

@@ -88,3 +88,12 @@ fn the_table_shows_each_leg_and_no_control_character() {
     assert!(table.lines().any(|line| line.split_whitespace().eq(["mapped", "host", "1.00", "GiB", "16", "counted"])));
     assert!(table.contains("mapped to buffered: pinned-budget") && !table.contains('\x1b'));
 }
+
+#[test]
+fn a_sum_of_calls_names_the_gpu_that_any_of_them_used() {
+    let (on_gpu, on_host) = (Receipt::from_json(STORED).unwrap(), run_of(Route::Buffered, 9));
+    for (mut sum, next) in [(on_host.clone(), &on_gpu), (on_gpu.clone(), &on_host)] {
+        sum.merge_call(next);
+        assert_eq!((sum.bytes, &sum.provenance), (on_gpu.bytes + 9, &on_gpu.provenance));
+    }
+}

@@ -3,10 +3,10 @@
 use std::fmt::Display;
 
 use super::columns::{self, Columns};
-use super::decode::END_OF_FILE;
 use super::{IdList, number};
 use crate::array::npy::MAX_DIMENSIONS;
 use crate::array::{malformed, quoted};
+use crate::text::END_OF_FILE;
 use crate::{Error, Result};
 
 /// Words for a value that is missing. On a first line they must not pass for a header.

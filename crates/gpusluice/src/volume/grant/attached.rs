@@ -77,7 +77,8 @@ impl Attached {
                     unsafe { Registration::new(device, mapping.as_ptr(), mapping.bytes(), Access::ReadWrite) }?;
                 Home::Host(Deferred::new(Registered { registration, mapping }))
             }
-            (None, Some(peer)) => Home::Peer(peer.prepare(bus)),
+            // SAFETY: attaching has reset the controllers, and no kernel has been given these queues yet.
+            (None, Some(peer)) => Home::Peer(unsafe { peer.prepare(bus) }),
             (None, None) => return Err(refused(std::io::Error::other("the broker gave no memory"))),
         };
         let each = layout.queues() / now.controllers();
@@ -162,7 +163,10 @@ impl Drop for Attached {
 }
 
 /// Device registers or another device's memory, for `device` to reach.
-pub(super) fn register_io(device: Device, mapping: &Mapping) -> gpusluice_device::Result<Registration> {
-    // SAFETY: each caller keeps the mapping beside its registration.
+///
+/// # Safety
+/// The mapping outlives the registration.
+pub(super) unsafe fn register_io(device: Device, mapping: &Mapping) -> gpusluice_device::Result<Registration> {
+    // SAFETY: the caller's promise.
     unsafe { Registration::of_io_memory(device, mapping.as_ptr(), mapping.bytes()) }
 }

@@ -11,7 +11,7 @@ use gpusluice_nvme::broker::Doorbells;
 use gpusluice_provenance::reason;
 
 use super::attached::{Registered, register_io};
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, Result};
 
 /// A queue's two stand-ins have a cache line to themselves.
@@ -36,10 +36,9 @@ impl Bells {
     /// Each of `controllers` has `each` queues.
     pub(super) fn new(device: Device, controllers: Vec<Doorbells>, each: usize, by_host: bool) -> Result<Self> {
         let register = || {
-            controllers
-                .iter()
-                .map(|bells| register_io(device, &bells.registers))
-                .collect::<std::result::Result<Vec<_>, _>>()
+            // SAFETY: each registration is dropped here, or joins its mapping in a `Registered`.
+            let each = controllers.iter().map(|bells| unsafe { register_io(device, &bells.registers) });
+            each.collect::<std::result::Result<Vec<_>, _>>()
         };
         let why = match (!by_host).then(register).transpose() {
             Ok(Some(registrations)) => {

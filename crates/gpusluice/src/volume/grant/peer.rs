@@ -10,7 +10,7 @@ use gpusluice_provenance::reason;
 
 use super::attached::register_io;
 use crate::broker::address::PeerSource;
-use crate::pinning::Refusal;
+use crate::refusal::Refusal;
 use crate::{Error, Result, RouteRequest, format_size};
 
 /// Allocations of this granularity start and end on the GPU's pages, as exporting needs.
@@ -112,7 +112,8 @@ impl Peer {
         if !mapping.is_device_memory().map_err(|error| Error::io("examine the peer's memory", error))? {
             return Err(unavailable("what was offered is not a device's memory"));
         }
-        let registration = register_io(device, &mapping)
+        // SAFETY: `parts` holds both, and drops the registration first.
+        let registration = unsafe { register_io(device, &mapping) }
             .map_err(|error| unavailable(format_args!("the GPU may not map it ({error})")))?;
         Ok(Self { parts: Deferred::new((View::Other(registration), mapping)), offered, queues, whole })
     }
@@ -134,8 +135,11 @@ impl Peer {
     }
 
     /// Empties the rings and writes the PRP lists, for controllers that have just been reset. The lines stay.
-    pub(super) fn prepare(self: &Arc<Self>, bus: u64) -> Arc<Self> {
-        // SAFETY: the front of the mapping, which neither a kernel nor a drive is using.
+    ///
+    /// # Safety
+    /// Neither a kernel nor a drive is using the rings.
+    pub(super) unsafe fn prepare(self: &Arc<Self>, bus: u64) -> Arc<Self> {
+        // SAFETY: the front of the mapping, which by the caller's promise nothing else is using.
         let front = unsafe { std::slice::from_raw_parts_mut(self.parts.1.as_ptr(), self.whole.lists().end) };
         front.fill(0);
         self.whole.write_lists(front, bus);

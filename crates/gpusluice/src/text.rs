@@ -2,11 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::Result;
-use crate::array::malformed;
-
 /// The end-of-file mark of DOS, which `copy` still appends.
-pub(super) const END_OF_FILE: char = '\x1a';
+pub(crate) const END_OF_FILE: char = '\x1a';
 
 /// Reads UTF-8, UTF-16 or UTF-32. Any other encoding keeps its digits, and loses only letters of a header or comment.
 pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
@@ -30,15 +27,4 @@ pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
         2 => String::from_utf16_lossy(&codes.map(|code| code as u16).collect::<Vec<_>>()).into(),
         _ => codes.map(|code| char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER)).collect(),
     }
-}
-
-/// Refuses a file that starts with `start` unless it is text, so that a huge or endless one is not read first.
-pub(super) fn require_text(start: &[u8]) -> Result<()> {
-    let what = match start {
-        [b'P', b'K', 3, 4, ..] => "a zip archive (.xlsx, .npz or .pt)",
-        [0x1f, 0x8b, ..] => "compressed with gzip",
-        _ if decode(start).contains(|c: char| c.is_control() && !c.is_whitespace() && c != END_OF_FILE) => "binary",
-        _ => return Ok(()),
-    };
-    Err(malformed(format!("it is {what}; give the ids as a .npy file, or as text with an id a line")))
 }

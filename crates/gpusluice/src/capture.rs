@@ -1,0 +1,23 @@
+//! Calls that a CUDA graph cannot hold. Waiting on a stream that is being captured would spoil the caller's capture.
+
+use crate::{Buffer, Error, Result, Stream};
+
+pub(crate) const OUTSIDE: &str = "make it outside the capture";
+
+/// `advice` says what to do instead.
+pub(crate) fn refuse_capture(stream: &Stream, advice: &str) -> Result<()> {
+    if stream.is_capturing()? {
+        return Err(Error::invalid(format!("this call cannot be captured in a CUDA graph; {advice}")));
+    }
+    Ok(())
+}
+
+pub(crate) fn wait_for(stream: &Stream, advice: &str) -> Result<()> {
+    refuse_capture(stream, advice)?;
+    Ok(stream.synchronize()?)
+}
+
+/// Waits for the work that may still be using the caller's buffers.
+pub(crate) fn wait_for_earlier_work<'a>(buffers: impl IntoIterator<Item = &'a Buffer<'a>>, advice: &str) -> Result<()> {
+    buffers.into_iter().filter_map(Buffer::earlier_work).try_for_each(|stream| wait_for(&stream, advice))
+}
