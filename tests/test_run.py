@@ -198,6 +198,26 @@ def test_signals_reach_the_program(tmp_path, number, is_caught):
     assert json.loads((tmp_path / "r.json").read_text())["run"]["signal"] == (None if is_caught else number)
 
 
+@pytest.mark.parametrize("parent", [[], ["sh", "-c", '"$@"; exit', "sh"]], ids=["first-process", "later-process"])
+@pytest.mark.parametrize(("then", "status"), [("", 0), ("os.abort()", 128 + signal.SIGABRT)])
+def test_in_a_container_that_cannot_see_its_sessions_leader(real, path, parent, then, status):
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*container, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs a PID namespace of its own")
+    program = reader(real, path, then=f"assert os.getsid(0) == 0; {then}")
+    assert run(*program, through=[*container, *parent], status=status)[0]["bytes"] == 8 * MIB
+
+
+def test_a_hang_up_of_the_terminal_reaches_the_program_when_run_leads_the_session():
+    terminal, its_end = os.openpty()
+    words = ["setsid", "--ctty", GPUSLUICE, "run", "--", "sh", "-c", "echo; exec sleep 30"]
+    with subprocess.Popen(words, stdin=its_end, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        os.close(its_end)
+        process.stdout.readline()
+        os.close(terminal)
+        assert process.wait(20) == -signal.SIGHUP
+
+
 def test_the_program_starts_with_the_signals_that_it_would_have_had():
     show = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
     assert run(*show, through=["nohup"])[1].stdout == gpusluice(*show, command="nohup").stdout

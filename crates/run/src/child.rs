@@ -77,7 +77,8 @@ impl Signals {
         };
         #[allow(clippy::zombie_processes, reason = "`reap` waits for it")]
         let child = command.spawn()?;
-        let leads_session = rustix::process::getsid(None) == Ok(rustix::process::getpid());
+        // SAFETY: neither call takes a pointer. The session is 0 where its leader is outside our PID namespace.
+        let leads_session = unsafe { libc::getsid(0) == libc::getpid() };
         loop {
             if let (Some(status), left_running) = reap(child.id()) {
                 return Ok((Ending(status), left_running));
