@@ -210,7 +210,9 @@ def test_in_a_container_that_cannot_see_its_sessions_leader(real, path, parent, 
 
 def test_a_hang_up_of_the_terminal_reaches_the_program_when_run_leads_the_session():
     terminal, its_end = os.openpty()
-    words = ["setsid", "--ctty", GPUSLUICE, "run", "--", "sh", "-c", "echo; exec sleep 30"]
+    # The tests themselves may run under nohup.
+    code = "import signal, time; signal.signal(signal.SIGHUP, signal.SIG_DFL); print(flush=True); time.sleep(30)"
+    words = ["setsid", "--ctty", GPUSLUICE, "run", "--", sys.executable, "-S", "-c", code]
     with subprocess.Popen(words, stdin=its_end, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         os.close(its_end)
         process.stdout.readline()
