@@ -5,13 +5,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use gpusluice_device::thread_cpu;
 use gpusluice_pagecache::{Share, page_bytes};
 use gpusluice_provenance::reason;
 
 use super::audit::Audit;
 use super::handover::Seen;
-use super::lane::panicked;
+use super::lane::side_by_side;
 use super::plan::{Cached, Plan};
 use super::request::{Direction, Piece, bytes_of, hull_of};
 use super::transfer::{Ledger, Transfer};
@@ -162,22 +161,13 @@ impl Transfer<'_> {
             }
             Ok(moved)
         };
-        let lane = || {
+        let lane = |_| {
             let moved = self.request.place.device().with_context(calls).unwrap_or_else(|error| Err(error.into()));
             moved.inspect_err(|_| next.store(tasks.len(), Relaxed))
         };
         let lanes = if tasks.len() == 1 { 1 } else { self.open.threads().min(tasks.len()) };
-        std::thread::scope(|scope| {
-            let timed = || lane().map(|moved| (moved, thread_cpu()));
-            let spawn = |_| std::thread::Builder::new().name("sluice-lane".into()).spawn_scoped(scope, timed).ok();
-            let helpers: Vec<_> = (1..lanes).filter_map(spawn).collect();
-            let mut all = lane()?;
-            for helper in helpers {
-                let (moved, time) = helper.join().unwrap_or_else(|_| Err(panicked()))?;
-                all.extend(moved);
-                *cpu += time;
-            }
-            Ok(all)
-        })
+        let (moved, time) = side_by_side(1..lanes, &lane)?;
+        *cpu += time;
+        Ok(moved.concat())
     }
 }

@@ -76,6 +76,32 @@ impl Tally {
     }
 }
 
+/// Runs lane 0 on this thread and each of `helpers` on a thread of its own, until all have ended. Gives their results
+/// and the helpers' CPU time, or the first error.
+pub(super) fn side_by_side<T: Send>(
+    helpers: impl Iterator<Item = usize>,
+    lane: &(impl Fn(usize) -> Result<T> + Sync),
+) -> Result<(Vec<T>, Duration)> {
+    std::thread::scope(|scope| {
+        let spawn = |number| {
+            let timed = move || lane(number).map(|result| (result, thread_cpu()));
+            // Without this thread, the others take its tasks.
+            std::thread::Builder::new().name("sluice-lane".into()).spawn_scoped(scope, timed).ok()
+        };
+        let helpers: Vec<_> = helpers.filter_map(spawn).collect();
+        let first = lane(0);
+        let others: Vec<_> =
+            helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| Err(panicked()))).collect();
+        let (mut results, mut cpu) = (vec![first?], Duration::ZERO);
+        for other in others {
+            let (result, time) = other?;
+            results.push(result);
+            cpu += time;
+        }
+        Ok((results, cpu))
+    })
+}
+
 /// The lanes of one route of one call, and the tasks that they share.
 pub(super) struct Crew<'a> {
     work: &'a Work,
@@ -102,21 +128,10 @@ impl<'a> Crew<'a> {
         if lanes <= 1 {
             return lane(0);
         }
-        std::thread::scope(|scope| {
-            let spawn = |number| {
-                let timed = move || lane(number).map(|tally| Tally { cpu: thread_cpu(), ..tally });
-                // Without this thread, the others take its tasks.
-                std::thread::Builder::new().name("sluice-lane".into()).spawn_scoped(scope, timed).ok()
-            };
-            let helpers: Vec<_> = (1..lanes).take_while(|_| self.has_tasks()).filter_map(spawn).collect();
-            let first = lane(0);
-            let others: Vec<_> =
-                helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| Err(panicked()))).collect();
-            others.into_iter().try_fold(first?, |mut sum, tally| {
-                sum.add(tally?);
-                Ok(sum)
-            })
-        })
+        let (tallies, cpu) = side_by_side((1..lanes).take_while(|_| self.has_tasks()), lane)?;
+        let mut sum = Tally { cpu, ..Tally::default() };
+        tallies.into_iter().for_each(|tally| sum.add(tally));
+        Ok(sum)
     }
 
     pub(super) fn has_tasks(&self) -> bool {

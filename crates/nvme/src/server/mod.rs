@@ -21,8 +21,6 @@ use ring::Ring;
 pub struct Counts {
     /// Commands taken from the queues.
     pub commands: u64,
-    /// Those that were refused, or failed.
-    pub failed: u64,
     /// Flushes that succeeded.
     pub flushes: u64,
     /// Reads that succeeded, by [`Source`](crate::Source).
@@ -44,7 +42,6 @@ impl Counts {
         let each = |a: [u64; 4], b: [u64; 4]| std::array::from_fn(|source| join(a[source], b[source]));
         Self {
             commands: join(self.commands, other.commands),
-            failed: join(self.failed, other.failed),
             flushes: join(self.flushes, other.flushes),
             reads: each(self.reads, other.reads),
             read_bytes: each(self.read_bytes, other.read_bytes),

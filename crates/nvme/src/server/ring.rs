@@ -126,7 +126,7 @@ impl Ring {
 impl State {
     fn count(&mut self, reply: &Reply) {
         let counts = &mut self.counts;
-        let Ok(moved) = reply.outcome else { return counts.failed += 1 };
+        let Ok(moved) = reply.outcome else { return };
         let (commands, bytes) = match moved.opcode {
             Opcode::Flush => return counts.flushes += 1,
             Opcode::Read => (&mut counts.reads, &mut counts.read_bytes),
