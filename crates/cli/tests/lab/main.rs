@@ -20,3 +20,4 @@ mod guest;
 mod no_iommu;
 #[path = "../cli/raw_queue.rs"]
 mod raw_queue;
+mod service;
