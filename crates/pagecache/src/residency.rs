@@ -66,6 +66,15 @@ enum Means {
     Unknown,
 }
 
+impl Means {
+    fn probe_of(file: &File) -> Self {
+        let Ok(file) = reopen(file, false, 0) else { return Self::Unknown };
+        // A probe fetches what it misses: keep that to one page.
+        let _ = fadvise(&file, 0, None, Advice::Random);
+        Self::Probe(file)
+    }
+}
+
 impl Residency {
     /// Picks the means for `file`.
     pub fn of(file: &File) -> Self {
@@ -75,14 +84,7 @@ impl Residency {
             kind if !matches!(kind, OVERLAYFS | FUSE) && cachestat(file, 0..1).is_some() => Means::Cachestat,
             _ if mincore_tells_the_truth(file) => Means::Mincore,
             OVERLAYFS => Means::Faults,
-            _ => match reopen(file, false, 0) {
-                Ok(file) => {
-                    // A probe fetches what it misses: keep that to one page.
-                    let _ = fadvise(&file, 0, None, Advice::Random);
-                    Means::Probe(file)
-                }
-                Err(_) => Means::Unknown,
-            },
+            _ => Means::probe_of(file),
         })
     }
 
@@ -152,13 +154,17 @@ fn fresh_places(pages: Range<u64>) -> impl Iterator<Item = u64> {
     parts(pages).map(move |part| part.start + random.hash_one((time, part.start)) % (part.end - part.start))
 }
 
-/// How often this thread has touched a mapped page and had to wait for the drive.
-pub fn drive_waits() -> Option<u64> {
+fn thread_usage() -> Option<libc::rusage> {
     // SAFETY: `rusage` is plain data, and the pointer is to a local.
     unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::getrusage(libc::RUSAGE_THREAD, &mut usage) == 0).then_some(usage.ru_majflt as u64)
+        (libc::getrusage(libc::RUSAGE_THREAD, &mut usage) == 0).then_some(usage)
     }
+}
+
+/// How often this thread has touched a mapped page and had to wait for the drive.
+pub fn drive_waits() -> Option<u64> {
+    thread_usage().map(|usage| usage.ru_majflt as u64)
 }
 
 /// Like [`mincore`], by whether touching a page has to wait for the drive. It gives up at the second such wait.
@@ -184,9 +190,10 @@ fn faults(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
 /// Like [`mincore`], by reads that may not wait.
 fn probe(file: &File, pages: Range<u64>) -> Option<(u64, u64)> {
     fresh_places(pages).try_fold((0, 0), |(resident, seen), place| {
-        let offset = place * page_bytes();
+        let (offset, before) = (place * page_bytes(), thread_usage()?);
         match preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
-            Ok(1) => Some((resident + 1, seen + 1)),
+            // A miss starts a fetch, and succeeds too if the drive answers before the kernel looks again.
+            Ok(1) if thread_usage()?.ru_inblock == before.ru_inblock => Some((resident + 1, seen + 1)),
             Ok(_) | Err(Errno::AGAIN) => Some((resident, seen + 1)),
             Err(_) => None,
         }
@@ -201,13 +208,19 @@ mod tests {
 
     const LEN: u64 = 16 << 20;
 
-    #[test]
-    fn every_means_tells_a_resident_half_from_an_evicted_one() {
+    fn file_on_a_drive() -> Option<File> {
         let file = tempfile::tempfile_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
         if is_in_memory(&file) {
-            return eprintln!("skipped: the build folder is in memory, so nothing can be evicted");
+            eprintln!("skipped: the build folder is in memory, so nothing can be evicted");
+            return None;
         }
-        let probe = Means::Probe(reopen(&file, false, 0).unwrap());
+        Some(file)
+    }
+
+    #[test]
+    fn every_means_tells_a_resident_half_from_an_evicted_one() {
+        let Some(file) = file_on_a_drive() else { return };
+        let probe = Means::probe_of(&file);
         for residency in [Residency::of(&file), Residency(Means::Mincore), Residency(probe), Residency(Means::Faults)] {
             file.write_all_at(&vec![1; LEN as usize], 0).unwrap();
             evict(&file).unwrap();
@@ -219,6 +232,21 @@ mod tests {
             assert_eq!(warm.resident, 1.0, "{residency:?}");
             assert_eq!(warm.estimated, !residency.is_exact());
             assert!(residency.share(&file, LEN / 2..LEN).unwrap().resident < 0.5, "{residency:?}");
+        }
+    }
+
+    #[test]
+    fn a_probe_does_not_count_the_page_that_it_has_fetched_itself() {
+        let Some(file) = file_on_a_drive() else { return };
+        let (truth, probe) = (Residency(Means::Mincore), Residency(Means::probe_of(&file)));
+        file.write_all_at(&vec![1; LEN as usize], 0).unwrap();
+        evict(&file).unwrap();
+        for offset in (0..LEN).step_by(32 << 10) {
+            let before = truth.share(&file, offset..offset + 1).unwrap();
+            let Some(probed) = probe.share(&file, offset..offset + 1) else {
+                return eprintln!("skipped: this file system refuses reads that may not wait");
+            };
+            assert!(probed.resident <= before.resident, "at {offset}");
         }
     }
 
