@@ -30,8 +30,13 @@ impl Broker {
     }
 
     fn start_in(folder: PathBuf, sandbox: &Sandbox, grants: &str) -> Self {
+        Self::start_through("", folder, sandbox, grants)
+    }
+
+    fn start_through(wrapper: &str, folder: PathBuf, sandbox: &Sandbox, grants: &str) -> Self {
         std::fs::write(folder.join("grants.toml"), format!("socket = 'socket'\n{grants}")).unwrap();
-        let mut command = sandbox.command(&format!("broker --config {}/grants.toml", folder.display()));
+        let mut command =
+            sandbox.shell(&format!("exec {wrapper} \"$0\" broker --config {}/grants.toml", folder.display()));
         command.env_remove("NOTIFY_SOCKET").stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut broker = Self { child: command.spawn().unwrap(), folder };
         if BufReader::new(broker.child.stdout.take().unwrap()).lines().next().is_none() {
@@ -222,6 +227,24 @@ fn a_user_is_held_to_the_limits_and_a_grant_has_one_writer() {
     writer.close().unwrap();
     open(writing()).unwrap().close().unwrap();
     drop(readers);
+}
+
+#[test]
+fn a_broker_in_a_container_serves_clients_whose_numbers_it_cannot_see() {
+    let (sandbox, new) = (Sandbox::new(), random(4096));
+    let container = "unshare --map-current-user --pid --mount-proc --kill-child";
+    if !sandbox.shell(&format!("{container} true")).output().unwrap().status.success() {
+        return eprintln!("skipped: `{container}` is not allowed");
+    }
+    sandbox.write("disk", random(1 << 20));
+    let grants = grant(&sandbox, "all", &["disk"], "access = 'write'");
+    let broker = Broker::start_through(container, tempfile::tempdir().unwrap().keep(), &sandbox, &grants);
+    let writer = writing().open([broker.at("all")]).unwrap();
+    let rival = format!("an unidentified process of user {} is writing it", geteuid().as_raw());
+    says(writing().open([broker.at("all")]).unwrap_err(), &rival);
+    writer.write(&new, 0).unwrap();
+    writer.close().unwrap();
+    assert!(sandbox.read("disk")[..new.len()] == new);
 }
 
 #[test]

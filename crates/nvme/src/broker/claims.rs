@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::caller::Caller;
 use crate::explain::refuse;
+use crate::vfio::number_of;
 
 /// How long it may take to notice that a client has gone.
 const NOTICING: Duration = Duration::from_millis(500);
@@ -60,7 +61,7 @@ impl Claims {
                      pass the broker's limit of {allowance}"
                 ),
                 Some(Entry { pid, user, is_leaving: false, .. }) if is_late => {
-                    refuse!(ResourceBusy, "process {pid} of user {user} is writing it, or has it exclusively")
+                    refuse!(ResourceBusy, "{} of user {user} is writing it, or has it exclusively", number_of(*pid))
                 }
                 _ => _ = self.changed.wait_for(&mut entries, NOTICING / 4),
             }

@@ -19,7 +19,7 @@ pub use binding::PciAddress;
 pub(crate) use binding::{Binding, Candidate};
 use dma::Container;
 pub(crate) use dma::{Buffer, DeviceMay, Dma};
-pub(crate) use users::name_of;
+pub(crate) use users::{name_of, number_of};
 
 #[derive(Clone, Copy, Debug)]
 enum Call {

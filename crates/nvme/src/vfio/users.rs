@@ -81,8 +81,17 @@ fn open_files(process: &Path) -> impl Iterator<Item = PathBuf> {
     entries(process.join("fd")).filter_map(|(_, link)| fs::read_link(link).ok())
 }
 
+/// The kernel gives the number 0 to every process outside this one's PID namespace.
+pub(crate) fn number_of(pid: i32) -> String {
+    if pid == 0 { "an unidentified process".into() } else { format!("process {pid}") }
+}
+
+/// With the program's name, where that can be read.
 pub(crate) fn name_of(pid: i32) -> String {
-    format!("process {pid} ({})", attribute(format!("/proc/{pid}/comm")).escape_debug())
+    match attribute(format!("/proc/{pid}/comm")).as_str() {
+        "" => number_of(pid),
+        program => format!("{} ({})", number_of(pid), program.escape_debug()),
+    }
 }
 
 /// Names who keeps `group` open. A device's descriptor does not say which device it is, so `suspect` goes first.
