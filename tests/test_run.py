@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 
-import jsonschema
 import pytest
 
 from cufile_programs import GPUSLUICE, STAND_IN, TESTS, client, double, legs, reasons, run
@@ -114,6 +113,11 @@ def test_child_processes_count_into_one_receipt(real, path):
     first, second = (shlex.join(map(str, reader(real, path, 3, then))) for then in ("", fork))
     receipt, _ = run("sh", "-c", f"{first} & {second}; wait")
     assert (receipt["bytes"], receipt["run"]["processes"], receipt["decomposition"]["requests"]) == (10 * MIB, 3, 10)
+
+
+def test_its_receipt_follows_the_schema(real, path):
+    jsonschema = pytest.importorskip("jsonschema", reason="needs jsonschema")
+    receipt, _ = run(*reader(real, path))
     jsonschema.validate(receipt, json.loads((TESTS.parent / "schema/receipt.schema.json").read_text()))
 
 

@@ -290,6 +290,8 @@ static void hold_the_stream(void* unused) {
 
 /* Without a GPU nothing can hold the stream, so the arguments are right from the start. */
 static void stream_calls_read_their_arguments_at_their_turn(void) {
+    /* The stream below is then made up, and a real driver would follow it as a pointer. */
+    if (!cuda) setenv("CUDA_VISIBLE_DEVICES", "", 1);
     CUfileHandle_t file = registered(path, O_RDONLY), out = registered("out.bin", O_RDWR | O_CREAT);
     char *to = allocate(8 * MIB), *back = allocate(8 * MIB);
     const Arguments wanted[3] = {{5 * MIB + 1, 77, 3, 0}, {5 * MIB + 1, 0, 3, 0}, {8 * MIB, 0, 0, 0}};
