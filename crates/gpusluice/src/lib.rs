@@ -23,6 +23,7 @@ mod relay;
 mod save;
 pub mod search;
 mod size;
+mod spare;
 mod table;
 mod text;
 mod total;
@@ -45,5 +46,7 @@ pub use relay::Relay;
 pub use save::Save;
 pub use search::{IndexOptions, VectorIndex};
 pub use size::{format_size, parse_size};
+#[doc(hidden)]
+pub use spare::{Lent, Spare};
 pub use table::{IdType, Ids, Table, TableOptions};
 pub use volume::{Volume, VolumeOptions};

@@ -1,6 +1,6 @@
 //! A list of ranges from three columns of integers: lists, or arrays of any framework on any device.
 
-use gpusluice::{ByteRange, Place};
+use gpusluice::{ByteRange, Lent, Place, Spare};
 use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyTuple};
@@ -14,10 +14,12 @@ pub(crate) fn ranges(
     file_offsets: &Bound<'_, PyAny>,
     buf_offsets: &Bound<'_, PyAny>,
     sizes: &Bound<'_, PyAny>,
-) -> PyResult<Vec<ByteRange>> {
+) -> PyResult<Lent<ByteRange>> {
+    static SPARE: Spare<ByteRange> = Spare::new();
     let (file_offsets, buf_offsets) =
         (Column::of("file_offsets", file_offsets)?, Column::of("buf_offsets", buf_offsets)?);
-    let mut ranges = zeroed(file_offsets.len, ByteRange { file_offset: 0, buffer_offset: 0, len: 0 })?;
+    let mut ranges = SPARE.lend(file_offsets.len);
+    fill(&mut ranges, file_offsets.len)?;
     file_offsets.store(&mut ranges, |range, value| range.file_offset = value)?;
     buf_offsets.store(&mut ranges, |range, value| range.buffer_offset = value)?;
     if sizes.len().is_ok() || !sizes.hasattr("__index__")? {
@@ -32,16 +34,20 @@ pub(crate) fn ranges(
 /// One column on its own.
 pub(crate) fn integers(name: &'static str, given: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
     let column = Column::of(name, given)?;
-    let mut values = zeroed(column.len, 0)?;
+    let mut values = zeroed(column.len)?;
     column.store(&mut values, |place, value| *place = value).map(|()| values)
 }
 
 /// A broadcast array or a `range` can claim any length at no cost.
-fn zeroed<T: Clone>(len: usize, zero: T) -> PyResult<Vec<T>> {
+fn fill<T: Clone + Default>(empty: &mut Vec<T>, len: usize) -> PyResult<()> {
+    empty.try_reserve_exact(len).map_err(|_| PyMemoryError::new_err(format!("no memory for {len} ranges")))?;
+    empty.resize(len, T::default());
+    Ok(())
+}
+
+fn zeroed<T: Clone + Default>(len: usize) -> PyResult<Vec<T>> {
     let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| PyMemoryError::new_err(format!("no memory for {len} ranges")))?;
-    values.resize(len, zero);
-    Ok(values)
+    fill(&mut values, len).map(|()| values)
 }
 
 struct Column<'a, 'py> {
@@ -104,7 +110,7 @@ impl<'a, 'py> Column<'a, 'py> {
         let mut on_host;
         if array.place != Place::Host {
             let last = stride * (self.len as isize - 1);
-            on_host = zeroed(last.unsigned_abs() + size_of::<T>(), 0_u8)?;
+            on_host = zeroed::<u8>(last.unsigned_abs() + size_of::<T>())?;
             let (to, len) = (on_host.as_mut_ptr() as u64, on_host.len());
             let (stream, from) = (array.earlier_work(), array.address.wrapping_add_signed(last.min(0) as i64));
             // SAFETY: from the array's lowest element to its highest, and both sides outlive the wait.

@@ -14,7 +14,7 @@ use crate::refusal::Refusal;
 
 /// Large enough that each registration and copy runs at full speed, and small enough that they overlap early.
 const LARGEST_CHUNK: u64 = 64 << 20;
-const SMALLEST_CHUNK: u64 = 64 << 10;
+pub(super) const SMALLEST_CHUNK: u64 = 64 << 10;
 /// The most chunks that one call has in flight. That many always fit in the budget.
 pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
 

@@ -104,7 +104,7 @@ pub(super) fn side_by_side<T: Send>(
 
 /// The lanes of one route of one call, and the tasks that they share.
 pub(super) struct Crew<'a> {
-    work: &'a Work,
+    work: &'a Work<'a>,
     direction: Direction,
     progress: &'a AtomicU64,
     gate: Option<&'a Gate>,

@@ -1,14 +1,14 @@
 //! The stages that move bytes between a slot or chunk and the caller's buffer.
 
-use gpusluice_device::{Backoff, Device, Grid, Stream};
+use gpusluice_device::{Backoff, Device, Grid};
 
 use super::board::{Mailbox, Move, MoveList, Presence, SCATTER};
 use super::dispatch::Gate;
 use super::lane::{Seat, Stage};
 use super::request::{Direction, bytes_of};
 use super::staging::{MOST_MOVES, MOST_PIECES};
+use crate::Result;
 use crate::refusal::Refusal;
-use crate::{Error, Result};
 
 /// What one warp takes at a time, unless the list would then be too long.
 const MOVE_BYTES: u64 = 32 << 10;
@@ -42,13 +42,9 @@ pub(super) struct Copies {
     pub(super) by_kernel: bool,
 }
 
-fn stream_of<'a>(seat: &Seat<'a>) -> Result<&'a Stream> {
-    seat.slot.stream.as_ref().ok_or_else(|| Error::invalid("this staging has no stream"))
-}
-
 impl<'a> Stage<'a> for Copies {
     fn start(&mut self, seat: &mut Seat<'a>) -> Result<Option<Refusal>> {
-        let (stream, pieces) = (stream_of(seat)?, seat.task.pieces);
+        let (stream, pieces) = (seat.slot.stream()?, seat.task.pieces);
         // SAFETY: the request's buffer, the slot and the chunk are all kept until `finish` has waited.
         let queued = unsafe {
             if !self.by_kernel && pieces.len() as u64 <= 2 + bytes_of(pieces) / COPY_CALL_BYTES {
@@ -63,7 +59,7 @@ impl<'a> Stage<'a> for Copies {
     }
 
     fn finish(&mut self, seat: &Seat<'a>) -> Result<()> {
-        let stream = stream_of(seat)?;
+        let stream = seat.slot.stream()?;
         if seat.task.pieces.len() == 1 && seat.task.pieces[0].len < COPY_CALL_BYTES {
             return Ok(stream.spin()?);
         }

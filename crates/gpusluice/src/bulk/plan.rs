@@ -1,12 +1,14 @@
 //! Which route each byte takes.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use gpusluice_pagecache::{Share, page_bytes};
 use gpusluice_provenance::Basis;
 
 use super::open::Open;
-use super::request::{Piece, bytes_of, hull_of};
+use super::request::{Piece, Request, bytes_of, hull_of};
+use super::sieve::{Sieved, sieve};
 use super::staging::SLOT_BYTES;
 use crate::RouteRequest;
 
@@ -15,14 +17,14 @@ const WORTH_PINNING: u64 = 4 << 20;
 /// Below this, a write is better left to the page cache, which can join it to its neighbours.
 pub(super) const LARGE_WRITE: u64 = 256 << 10;
 /// One question about residency costs as much as counting this many bytes' pages.
-const QUESTION_BYTES: u64 = 256 << 10;
+pub(super) const QUESTION_BYTES: u64 = 256 << 10;
 
 /// Each route's pieces.
 #[derive(Debug, Default)]
-pub(super) struct Plan {
+pub(super) struct Plan<'a> {
     /// None crosses a chunk, and those of one chunk are together.
     pub(super) mapped: Vec<Piece>,
-    pub(super) buffered: Vec<Piece>,
+    pub(super) buffered: Cow<'a, [Piece]>,
     pub(super) direct: Vec<Piece>,
     /// How much of `mapped` and `buffered` the page cache holds.
     pub(super) cached: Cached,
@@ -38,8 +40,6 @@ pub(super) struct Cached {
     unknown: bool,
 }
 
-const ALL: Option<Share> = Some(Share { resident: 1.0, estimated: false });
-
 impl Cached {
     pub(super) fn count(&mut self, bytes: u64, share: Option<Share>) {
         self.add(share.map_or(Self { unknown: true, ..Self::default() }, |Share { resident, estimated }| Self {
@@ -47,6 +47,10 @@ impl Cached {
             estimated,
             unknown: false,
         }));
+    }
+
+    pub(super) fn count_resident(&mut self, bytes: u64, estimated: bool) {
+        self.count(bytes, Some(Share { resident: 1.0, estimated: estimated && bytes > 0 }));
     }
 
     pub(super) fn add(&mut self, other: Self) {
@@ -70,31 +74,37 @@ pub(super) struct Pinning<'a> {
     pub(super) is_pinned: &'a dyn Fn(u64) -> bool,
 }
 
-impl Plan {
-    /// `pieces` lie inside the file.
-    pub(super) fn read(open: &Open, pieces: &[Piece], pinning: &Pinning) -> Self {
+impl Pinning<'_> {
+    /// Whether `auto` would pin chunk `number`, were it resident, for `bytes` of it.
+    pub(super) fn is_worth_it(&self, open: &Open, number: u64, bytes: u64) -> bool {
+        let span = open.chunks.span(number, self.file_len);
+        self.may_pin && bytes >= WORTH_PINNING.min(open.chunks.chunk_bytes()) && bytes >= (span.end - span.start) / 2
+    }
+}
+
+impl<'a> Plan<'a> {
+    /// The request lies inside the file.
+    pub(super) fn read(open: &Open, request: &'a Request, pinning: &Pinning) -> Self {
         let (mut plan, route) = (Self::default(), open.options.route);
-        if route == RouteRequest::Odirect {
-            plan.direct = pieces.to_vec();
-            return plan;
+        let mut pieces = Cow::from(&request.pieces[..]);
+        match route {
+            RouteRequest::Odirect => return Self { direct: pieces.into_owned(), ..plan },
+            RouteRequest::Mapped => {}
+            _ => Sieved { plain: plan.buffered, cached: plan.cached, rest: pieces } = sieve(open, request, pinning),
         }
         let chunk = open.chunks.chunk_bytes();
-        let mut parts = by_chunk(pieces, chunk);
         // What is pinned goes first, or a read that is over budget would unpin it just before it was needed.
         let mut to_pin = Vec::new();
-        // A long list is often all buffered, and fresh memory for a copy of it would cost more than the planning.
-        let mut leading_buffered = 0;
-        for group in parts.chunk_by(|a, b| a.file ^ b.file < chunk) {
+        for group in by_chunk(&pieces, chunk).chunk_by(|a, b| a.file ^ b.file < chunk) {
             let (number, bytes) = (group[0].file / chunk, bytes_of(group));
-            if route != RouteRequest::Buffered && (pinning.is_pinned)(number) {
+            if (pinning.is_pinned)(number) {
                 plan.mapped.extend(group);
-                plan.cached.count(bytes, ALL);
+                plan.cached.count_resident(bytes, false);
                 continue;
             }
-            let span = open.chunks.span(number, pinning.file_len);
-            let is_large = bytes >= WORTH_PINNING.min(chunk) && bytes >= (span.end - span.start) / 2;
-            let whole = (route == RouteRequest::Auto && pinning.may_pin && is_large).then(|| open.share(span));
-            if let Some(share) = whole.flatten().filter(|share| share.resident >= 0.99) {
+            let whole = || open.share(open.chunks.span(number, pinning.file_len));
+            let whole = pinning.is_worth_it(open, number, bytes).then(whole).flatten();
+            if let Some(share) = whole.filter(|share| share.resident >= 0.99) {
                 to_pin.extend(group);
                 plan.cached.count(bytes, Some(share));
                 continue;
@@ -105,20 +115,13 @@ impl Plan {
                     RouteRequest::Auto if share.is_some_and(|share| share.resident < 0.5) => {
                         (&mut plan.direct, &mut plan.direct_cached)
                     }
-                    _ if pieces.as_ptr() == parts[leading_buffered..].as_ptr() => {
-                        leading_buffered += pieces.len();
-                        return plan.cached.count(bytes_of(pieces), share);
-                    }
-                    _ => (&mut plan.buffered, &mut plan.cached),
+                    _ => (plan.buffered.to_mut(), &mut plan.cached),
                 };
                 list.extend(pieces);
                 cached.count(bytes_of(pieces), share);
             });
         }
         plan.mapped.append(&mut to_pin);
-        parts.truncate(leading_buffered);
-        parts.append(&mut plan.buffered);
-        plan.buffered = parts;
         plan
     }
 
@@ -134,15 +137,15 @@ impl Plan {
             let hull = hull_of(run);
             let middle = hull.start.next_multiple_of(unit)..hull.end / unit * unit;
             if middle.end.saturating_sub(middle.start) < least {
-                plan.buffered.extend(run);
+                plan.buffered.to_mut().extend(run);
                 continue;
             }
             let part = |span: Range<u64>| run.iter().filter_map(move |piece| piece.within(span.clone()));
-            plan.buffered.extend(part(hull.start..middle.start).chain(part(middle.end..hull.end)));
+            plan.buffered.to_mut().extend(part(hull.start..middle.start).chain(part(middle.end..hull.end)));
             plan.direct.extend(part(middle));
         }
-        plan.cached.count(bytes_of(&plan.buffered), ALL);
-        plan.direct_cached.count(bytes_of(&plan.direct), ALL);
+        plan.cached.count_resident(bytes_of(&plan.buffered), false);
+        plan.direct_cached.count_resident(bytes_of(&plan.direct), false);
         plan
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gpusluice_provenance::Operation;
 
-use crate::{Buffer, Error, ErrorKind, Place, Result};
+use crate::{Buffer, Error, ErrorKind, Lent, Place, Result, Spare};
 
 /// One range of a list. All three are in bytes, at any alignment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,7 +75,7 @@ pub(super) struct Request {
     pub(super) direction: Direction,
     pub(super) place: Place,
     /// In the order of the side that is written.
-    pub(super) pieces: Vec<Piece>,
+    pub(super) pieces: Lent<Piece>,
     /// How many ranges the caller gave.
     pub(super) ranges: u64,
     pub(super) hull: Range<u64>,
@@ -87,7 +87,9 @@ impl Request {
         if direction == Direction::Read {
             buffer.require_writable()?;
         }
-        let mut pieces: Vec<Piece> = Vec::with_capacity(ranges.len());
+        static SPARE: Spare<Piece> = Spare::new();
+        let mut pieces = SPARE.lend(ranges.len());
+        pieces.reserve_exact(ranges.len());
         // A `Scatter` gives bare addresses. Its neighbours may be separate allocations, which no one copy may span.
         let is_one_allocation = buffer.address() != 0;
         for (index, &ByteRange { file_offset, buffer_offset, len }) in ranges.iter().enumerate() {

@@ -8,7 +8,7 @@ use gpusluice_device::{Deferred, Device, PerProcess, Pinned, Stream};
 use parking_lot::{Condvar, Mutex};
 
 use super::board::Move;
-use crate::Result;
+use crate::{Error, Result};
 
 /// The payload of a slot: one huge page.
 pub(super) const SLOT_BYTES: u64 = 2 << 20;
@@ -27,11 +27,15 @@ const LIST_OFFSET: usize = SLOT_BYTES as usize + 64;
 #[derive(Debug)]
 pub(super) struct Slot {
     memory: Pinned,
-    /// Copies that host threads issue go here. Slots that feed a kernel have none.
-    pub(super) stream: Option<Stream>,
+    stream: Option<Stream>,
 }
 
 impl Slot {
+    /// Copies that host threads issue go here. Slots that feed a kernel have none.
+    pub(super) fn stream(&self) -> Result<&Stream> {
+        self.stream.as_ref().ok_or_else(|| Error::invalid("this staging has no stream"))
+    }
+
     pub(super) fn payload(&self) -> *mut u8 {
         self.memory.as_ptr()
     }

@@ -10,7 +10,7 @@ use gpusluice_provenance::reason;
 use super::handover::Seen;
 use super::job::Job;
 use super::late::{Late, LateCall};
-use super::request::{Direction, Piece, Request};
+use super::request::{Direction, Piece};
 use crate::refusal::Refusal;
 use crate::{Buffer, File, FileOptions, Place, Result, RouteRequest};
 
@@ -67,8 +67,8 @@ impl File {
         self.naming(|open| {
             // SAFETY: it has no bytes.
             let nothing = unsafe { Buffer::from_raw(0, 0, place, true) };
-            let pieces = vec![Piece { file: 0, memory: 0, len: most.clamp(1, 1 << 40) }];
-            let outline = Request { pieces, ..self.request(open, direction, &nothing, &[])? };
+            let mut outline = self.request(open, direction, &nothing, &[])?;
+            outline.pieces.push(Piece { file: 0, memory: 0, len: most.clamp(1, 1 << 40) });
             if open.options.route == RouteRequest::Mapped || open.hands_over_all(&outline) {
                 let detail = "it needs to know a stream-ordered call's bytes when the call is made; use auto";
                 return Err(Refusal::new(reason::UNSUPPORTED_ROUTE, detail).into_error(open.options.route));

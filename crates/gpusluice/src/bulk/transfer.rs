@@ -1,5 +1,6 @@
 //! Runs one request: plans it, gives each route its lanes, falls back where one does not hold, and writes the receipt.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use gpusluice_provenance::{Basis, Control, Leg, reason};
 use parking_lot::Mutex;
 
 use super::board::{MAILBOX_DEPTH, MOST_LANES, Presence};
-use super::chunks::{CHUNKS_IN_FLIGHT, Chunk};
+use super::chunks::Chunk;
 use super::dispatch::Gate;
 use super::lane::{Crew, Stage, Tally};
 use super::mover::{Copies, Feeder};
@@ -18,7 +19,7 @@ use super::plan::{Pinning, Plan};
 use super::request::{Direction, Piece, Request, bytes_of};
 use super::space::with_room;
 use super::staging::{CALL_SLOTS, Slot, Use};
-use super::storage::{Calls, FromChunks, PageCache};
+use super::storage::{Calls, PageCache};
 use super::streak::Streak;
 use super::uring::Uring;
 use super::work::Work;
@@ -59,7 +60,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    fn enter(&mut self, route: Route, work: &Work, mut tally: Tally) {
+    pub(super) fn enter(&mut self, route: Route, work: &Work, mut tally: Tally) {
         let tasks = tally.latencies.len() as u64;
         self.receipt.add_leg(Leg::counted(route, Control::Host, tally.bytes, tasks));
         self.receipt.decomposition.tasks += tasks;
@@ -121,9 +122,12 @@ impl Transfer<'_> {
         }
         let is_short_list =
             matches!(open.options.route, RouteRequest::Auto | RouteRequest::Buffered) && Streak::concerns(request);
-        let result = match is_short_list && open.streak.is_trusted() && open.view(version).is_some() {
-            true => self.read_unasked(version, ledger),
-            false => self.read_as_planned(version, ledger),
+        let result = if let Some(single) = self.single_piece(version) {
+            self.read_single(single, ledger)
+        } else if is_short_list && open.streak.is_trusted() && open.view(version).is_some() {
+            self.read_unasked(version, ledger)
+        } else {
+            self.read_as_planned(version, ledger)
         };
         if result.is_err() {
             // A file that shrinks meanwhile shows as one of many errors.
@@ -137,8 +141,8 @@ impl Transfer<'_> {
 
     /// Whether the pages were resident shows afterwards, in this thread's waits for the drive.
     fn read_unasked(self, version: Version, ledger: &mut Ledger) -> Result<()> {
-        let (pieces, before) = (&self.request.pieces, drive_waits());
-        self.buffered(pieces.clone(), Pages::Trusted, version, ledger)?;
+        let (pieces, before) = (&self.request.pieces[..], drive_waits());
+        self.buffered(pieces.into(), Pages::Trusted, version, ledger)?;
         let share = drive_waits().zip(before).map(|(after, before)| match after - before {
             0 => (1.0, Basis::Measured),
             waits => ((1.0 - waits as f64 / pieces.len() as f64).max(0.0), Basis::Estimated),
@@ -152,13 +156,17 @@ impl Transfer<'_> {
         let pinning = Pinning {
             file_len: version.stamp.len,
             // Into host memory a mapping saves no copy, and tmpfs registers more slowly than it is copied.
-            may_pin: self.gate.is_none()
+            may_pin: open.options.route == RouteRequest::Auto
+                && self.gate.is_none()
                 && request.place != Place::Host
                 && !open.is_in_memory
                 && !open.prefers_copying(),
-            is_pinned: &|number| open.chunks.find(request.place.device(), number, version).is_some(),
+            is_pinned: &|number| {
+                open.options.route != RouteRequest::Buffered
+                    && open.chunks.find(request.place.device(), number, version).is_some()
+            },
         };
-        let plan = Plan::read(open, &request.pieces, &pinning);
+        let plan = Plan::read(open, request, &pinning);
         let is_mapped = !plan.mapped.is_empty();
         self.carry_out(plan, version, ledger)?;
         // Through a mapping, a file that shrinks meanwhile shows no error at all.
@@ -176,13 +184,13 @@ impl Transfer<'_> {
             && let Some((refusal, pieces)) = self.mapped(plan.mapped, version, ledger)?
         {
             ledger.fall_back(Route::Mapped, refusal)?;
-            plan.buffered.extend(pieces);
+            plan.buffered.to_mut().extend(pieces);
         }
         if !plan.direct.is_empty()
             && let Some(refusal) = self.direct(&plan.direct, ledger)?
         {
             ledger.fall_back(Route::Odirect, refusal)?;
-            plan.buffered.extend(plan.direct);
+            plan.buffered.to_mut().extend(plan.direct);
             plan.cached.add(plan.direct_cached);
         }
         if !plan.buffered.is_empty() {
@@ -194,47 +202,6 @@ impl Transfer<'_> {
         (ledger.receipt.page_cache_share, ledger.receipt.page_cache_basis) =
             plan.cached.share_of(ledger.receipt.bytes).unzip();
         Ok(())
-    }
-
-    /// Returns the pieces whose chunks could not be had.
-    fn mapped(
-        self,
-        pieces: Vec<Piece>,
-        version: Version,
-        ledger: &mut Ledger,
-    ) -> Result<Option<(Refusal, Vec<Piece>)>> {
-        let (chunks, device) = (&self.open.chunks, self.request.place.device());
-        let work = Work::mapped(pieces, chunks.chunk_bytes());
-        let refused: Mutex<Option<Refusal>> = Mutex::default();
-        let chunk_at = |offset: u64| {
-            let number = offset / chunks.chunk_bytes();
-            let found = match self.held {
-                Some((_, held)) => held.get(&number).cloned(),
-                None => chunks.find(device, number, version),
-            };
-            match (found, refused.lock().clone()) {
-                (Some(chunk), _) => return Ok(chunk),
-                (None, Some(refusal)) => return Err(refusal),
-                _ if self.gate.is_some() => return Err(Refusal::new(reason::PINNED_BUDGET, "its pages were unpinned")),
-                _ => {}
-            }
-            chunks
-                .pin(&self.open.file, (device, number), version, true)
-                .inspect_err(|why| *refused.lock() = Some(why.clone()))
-        };
-        // One block cannot fill the link, nor one thread the memory bus; but the driver registers one range at a time.
-        let (lanes, slots) = match (self.feeding(), device) {
-            (Some(_), _) => (MOST_LANES, CALL_SLOTS),
-            (None, Device::Cpu) => (self.open.threads().min(CHUNKS_IN_FLIGHT), CHUNKS_IN_FLIGHT),
-            (None, _) => (1, CHUNKS_IN_FLIGHT),
-        };
-        let crew = self.crew(&work);
-        let mut tally = self.staged(&crew, lanes, slots.min(work.tasks()), |slots, mover| {
-            crew.staged(slots, &mut FromChunks { device, chunk_at }, mover)
-        })?;
-        let refused = tally.refused.take();
-        ledger.enter(Route::Mapped, &work, tally);
-        Ok(refused)
     }
 
     /// Returns the reason if direct I/O is refused. The pieces are then all still to do.
@@ -287,7 +254,7 @@ impl Transfer<'_> {
         }
     }
 
-    fn buffered(self, pieces: Vec<Piece>, pages: Pages, version: Version, ledger: &mut Ledger) -> Result<()> {
+    fn buffered(self, pieces: Cow<[Piece]>, pages: Pages, version: Version, ledger: &mut Ledger) -> Result<()> {
         let (open, direction) = (self.open, self.request.direction);
         let work = Work::staged(pieces, 1, CALL_SLOTS);
         let lanes = match direction {
@@ -325,7 +292,7 @@ impl Transfer<'_> {
 }
 
 impl<'a> Transfer<'a> {
-    fn crew<'w>(self, work: &'w Work) -> Crew<'w>
+    pub(super) fn crew<'w>(self, work: &'w Work) -> Crew<'w>
     where
         'a: 'w,
     {
@@ -334,12 +301,12 @@ impl<'a> Transfer<'a> {
     }
 
     /// The gate, where its kernel does the moving. For host memory the kernel only holds the stream.
-    fn feeding(self) -> Option<&'a Gate> {
+    pub(super) fn feeding(self) -> Option<&'a Gate> {
         self.gate.filter(|_| self.request.place != Place::Host)
     }
 
     /// Shares up to `slots` slots among up to `lanes` lanes, and runs `lane` with each one's slots and mover.
-    fn staged(
+    pub(super) fn staged(
         self,
         crew: &Crew,
         lanes: usize,

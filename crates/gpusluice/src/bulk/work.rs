@@ -1,5 +1,6 @@
 //! One route's pieces, cut and packed into tasks.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::request::{Piece, bytes_of};
@@ -32,12 +33,14 @@ struct Packing {
 
 impl Packing {
     /// The extent that starts with the first of `pieces`, in a slot that is taken up to `filled`.
+    #[inline]
     fn extent(self, pieces: &[Piece], filled: u64) -> Option<Extent<'_>> {
         let (first, mask) = (pieces.first()?, self.block - 1);
         let (file, mut end, mut count) = (first.file & !mask, first.end(), 1);
         for piece in pieces.iter().take(MOST_PIECES).skip(1) {
             let start = piece.file & !mask;
-            if start < file || start > (end + mask) & !mask || start ^ file >= self.window {
+            // In a random list the first test nearly always holds, and so is predicted.
+            if start ^ file >= self.window || start < file || start > (end + mask) & !mask {
                 break;
             }
             (end, count) = (end.max(piece.end()), count + 1);
@@ -49,8 +52,8 @@ impl Packing {
 }
 
 #[derive(Debug)]
-pub(super) struct Work {
-    pieces: Vec<Piece>,
+pub(super) struct Work<'a> {
+    pieces: Cow<'a, [Piece]>,
     /// Each is a run of pieces. Lanes work out the extents again, which is cheaper than memory to keep them in.
     tasks: Vec<Range<usize>>,
     extents: usize,
@@ -69,9 +72,10 @@ pub(super) fn task_bytes(total: u64, slots: usize) -> u64 {
     (total / slots as u64).clamp(LEAST_TASK_BYTES, SLOT_BYTES).next_power_of_two()
 }
 
-impl Work {
+impl<'a> Work<'a> {
     /// Tasks for up to `slots` slots at once. Extents are widened to whole `block`s, which is 1 for buffered I/O.
-    pub(super) fn staged(mut pieces: Vec<Piece>, block: u64, slots: usize) -> Self {
+    pub(super) fn staged(pieces: impl Into<Cow<'a, [Piece]>>, block: u64, slots: usize) -> Self {
+        let mut pieces = pieces.into();
         let window = task_bytes(bytes_of(&pieces), slots).max(block);
         if pieces.iter().any(|piece| piece.file ^ (piece.end() - 1) >= window) {
             pieces = pieces.iter().flat_map(|piece| piece.cut(window)).collect();
@@ -100,7 +104,7 @@ impl Work {
                 _ => tasks.push(index..index + 1),
             }
         }
-        Self { pieces, extents: tasks.len(), tasks, packing: Packing { block: 1, window: chunk } }
+        Self { pieces: pieces.into(), extents: tasks.len(), tasks, packing: Packing { block: 1, window: chunk } }
     }
 
     pub(super) fn tasks(&self) -> usize {

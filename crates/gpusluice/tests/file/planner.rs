@@ -50,6 +50,59 @@ fn small_reads_are_buffered_when_warm_and_direct_when_cold() {
 }
 
 #[test]
+fn a_long_list_takes_the_route_of_each_chunk() {
+    let (_turn, sample) = (turn(), Sample::new(20 * MIB));
+    if !sample.has_direct_io() {
+        return;
+    }
+    // Chunks of 4 MiB: pinned, thinly read, thickly read, thinly read and evicted. Two ranges cross from one to the next.
+    let thin = |chunk: usize| (0..400).map(move |place| (chunk * 4 * MIB + place * 7919 % 400 * 10_000 + 1, 99));
+    let thick = (0..1024).map(|place| (8 * MIB + place * 7919 % 1024 * 4 * KIB, 4 * KIB));
+    let crossing = [(4 * MIB - 10, 30), (16 * MIB - 10, 30)];
+    let spans: Vec<_> = [0, 1, 3, 4].into_iter().flat_map(thin).chain(thick).chain(crossing).collect();
+    let expected: Vec<u8> = spans.iter().flat_map(|&(at, len)| &sample.bytes[at..at + len]).copied().collect();
+    let mut filled = 0;
+    let ranges: Vec<_> = spans.iter().map(|&(at, len)| (range(at, filled, len), filled += len).0).collect();
+    for device in devices() {
+        sample.evict();
+        sample.plain().write_all_at(&sample.bytes[..16 * MIB], 0).unwrap();
+        // Or no chunk would be kept.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        let file = by(RouteRequest::Auto).pinned(16 * MIB as u64).open(&sample.path).unwrap();
+        file.read_into(&Memory::new(device, 4 * MIB).unwrap(), 0).unwrap();
+        let memory = Memory::new(device, expected.len()).unwrap();
+        let receipt = file.read_ranges(&memory, &ranges).unwrap();
+        assert_same(&memory.to_vec().unwrap(), &expected);
+        let (thin, cold) = (400 * 99, 400 * 99 + 20);
+        let routes = [(Route::Mapped, thin + 10 + 4 * MIB), (Route::Buffered, 2 * thin + 30), (Route::Odirect, cold)];
+        assert_eq!(legs(&receipt), routes);
+        assert_eq!(receipt.page_cache_share, Some((expected.len() - cold) as f64 / expected.len() as f64));
+
+        let warm = file.read_ranges(&memory, &[&ranges[400..1200], &ranges[1600..2000]].concat()).unwrap();
+        assert_eq!((warm.bytes_by(Route::Buffered), warm.page_cache_share), (2 * thin as u64, Some(1.0)));
+        file.close().unwrap();
+    }
+}
+
+#[test]
+fn one_short_read_has_the_receipt_of_a_longer_one() {
+    let (_turn, sample) = (turn(), Sample::new(MIB));
+    for device in devices() {
+        let file = open(&sample, RouteRequest::Auto);
+        for len in [1, 64 * KIB - 1, 64 * KIB] {
+            let (memory, before) = (Memory::new(device, len).unwrap(), file.progress());
+            let receipt = file.read_into(&memory, 4093).unwrap();
+            assert_same(&memory.to_vec().unwrap(), &sample.bytes[4093..][..len]);
+            assert_eq!((legs(&receipt), receipt.page_cache_share), (vec![(Route::Buffered, len)], Some(1.0)));
+            let (parts, len) = (receipt.decomposition, len as u64);
+            assert_eq!((parts.requests, parts.tasks, parts.task_bytes), (1, 1, len));
+            assert_eq!((receipt.fetched_bytes, file.progress() - before), (Some(len), len));
+            assert!(receipt.latency.p50_seconds.is_some_and(|seconds| seconds <= receipt.seconds));
+        }
+    }
+}
+
+#[test]
 fn a_large_write_is_direct_but_for_its_edges() {
     let (_turn, sample) = (turn(), Sample::new(MIB));
     if sample.has_direct_io() {

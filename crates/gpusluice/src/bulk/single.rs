@@ -1,0 +1,58 @@
+//! One short read of resident bytes, where a plan, tasks and a lane would cost more than the system calls do.
+
+use std::time::Instant;
+
+use gpusluice_pagecache::Share;
+use gpusluice_provenance::{Basis, Control, Leg};
+
+use super::chunks::SMALLEST_CHUNK;
+use super::request::{Direction, Piece};
+use super::staging::Use;
+use super::storage::{Calls, PageCache};
+use super::transfer::{Ledger, Transfer};
+use crate::inode::Version;
+use crate::{Place, Result, Route, RouteRequest};
+
+impl Transfer<'_> {
+    /// The request's only piece, if the planner would make it one `buffered` task of resident bytes.
+    pub(super) fn single_piece(self, version: Version) -> Option<(Piece, Share)> {
+        let (open, &[piece]) = (self.open, &self.request.pieces[..]) else { return None };
+        let chunk = piece.file / open.chunks.chunk_bytes();
+        let is_buffered = self.gate.is_none()
+            && piece.len < SMALLEST_CHUNK
+            && match open.options.route {
+                RouteRequest::Auto => open.chunks.find(self.request.place.device(), chunk, version).is_none(),
+                route => route == RouteRequest::Buffered,
+            };
+        let share = is_buffered.then(|| open.share(piece.file..piece.end()))??;
+        (share.resident == 1.0).then_some((piece, share))
+    }
+
+    pub(super) fn read_single(self, (piece, share): (Piece, Share), ledger: &mut Ledger) -> Result<()> {
+        let since = Instant::now();
+        let storage = PageCache::Calls(Calls { file: &self.open.file, direction: Direction::Read });
+        if let Place::Device(device) = self.request.place {
+            let pool = self.open.staging().pool(device, Use::Copied);
+            let lease = pool.lease(1, || Ok(()))?;
+            let (slot, stream) = (&lease.slots[0], lease.slots[0].stream()?);
+            // SAFETY: the piece fits in a slot, and lies inside the buffer. Both are kept until the copy has ended.
+            let queued = unsafe {
+                storage.in_place(Piece { memory: slot.payload() as u64, ..piece })?;
+                stream.copy(piece.memory, slot.address(), piece.len as usize)
+            };
+            queued.and(stream.spin())?;
+        } else {
+            // SAFETY: the buffer is host memory.
+            unsafe { storage.in_place(piece) }?;
+        }
+        self.open.progress.fetch_add(piece.len, std::sync::atomic::Ordering::Relaxed);
+        let receipt = &mut ledger.receipt;
+        receipt.add_leg(Leg::counted(Route::Buffered, Control::Host, piece.len, 1));
+        (receipt.decomposition.tasks, receipt.decomposition.task_bytes) = (1, piece.len);
+        receipt.page_cache_share = Some(share.resident);
+        receipt.page_cache_basis = Some(if share.estimated { Basis::Estimated } else { Basis::Measured });
+        ledger.fetched = piece.len;
+        ledger.latencies.push(since.elapsed());
+        Ok(())
+    }
+}
