@@ -105,6 +105,15 @@ def test_offsets_may_be_strided_integer_arrays(framework, path, data, dtype):
     assert same(array, data[[100, 101, 102, 7, 8, 50]])
 
 
+def test_long_columns_may_differ_in_kind_and_leave_nothing_to_the_next_call(framework, path, data):
+    with gs.open(path) as file:
+        for count in (5000, 3001):
+            offsets, array = np.random.default_rng(count).integers(0, len(data), count), np.zeros(count, np.uint8)
+            receipt = file.read_ranges(array, framework.put(offsets), range(count)[::-1], np.ones(count, np.int16))
+            assert receipt.bytes == count
+            assert same(array[::-1], data[offsets])
+
+
 @pytest.mark.parametrize(
     "columns",
     [
@@ -127,6 +136,8 @@ def test_offsets_may_be_sequences_and_sizes_one_integer(path, data, columns):
     [
         (([0, -1], [0, 1], 1), ValueError, r"file_offsets\[1\] is negative"),
         (([0, 1], np.array([0, -1]), 1), ValueError, r"buf_offsets\[1\] is negative"),
+        (([0] * 1301, [0] * 1301, np.arange(1299, -2, -1)), ValueError, r"sizes\[1300\] is negative"),
+        (([0, 1, 9], [0, 1, 1], 1), ValueError, "both write byte 1"),
         (([0], [0], -1), ValueError, "negative"),
         (([0, 1], [0], [1, 1]), ValueError, "buf_offsets has 1 entries"),
         ((np.array([0.0]), [0], [1]), TypeError, "integers"),

@@ -92,6 +92,8 @@ impl Request {
         pieces.reserve_exact(ranges.len());
         // A `Scatter` gives bare addresses. Its neighbours may be separate allocations, which no one copy may span.
         let is_one_allocation = buffer.address() != 0;
+        // A long list outgrows the processor's cache, so each pass over it counts.
+        let (mut first, mut end, mut written_to, mut is_in_order) = (u64::MAX, 0, 0, true);
         for (index, &ByteRange { file_offset, buffer_offset, len }) in ranges.iter().enumerate() {
             let misfit = |offset, place| Error::invalid(format!("range {index}, {len} bytes at {offset}, {place}"));
             if buffer_offset.checked_add(len).is_none_or(|end| end > buffer.len() as u64) {
@@ -102,21 +104,25 @@ impl Request {
             }
             let memory = buffer.address() + buffer_offset;
             match pieces.last_mut() {
-                _ if len == 0 => {}
+                _ if len == 0 => continue,
                 Some(last) if is_one_allocation && (last.end(), last.memory + last.len) == (file_offset, memory) => {
                     last.len += len;
                 }
                 _ => pieces.push(Piece { file: file_offset, memory, len }),
             }
+            let written = if direction == Direction::Read { buffer_offset } else { file_offset };
+            is_in_order &= written >= written_to;
+            (first, end, written_to) = (first.min(file_offset), end.max(file_offset + len), written + len);
         }
         match direction {
+            _ if is_in_order => {}
             Direction::Read => refuse_overlap(&mut pieces, "buffer", |piece| piece.memory - buffer.address())?,
             Direction::Write => refuse_overlap(&mut pieces, "file", |piece| piece.file)?,
         }
         Ok(Self {
             direction,
             place: buffer.place(),
-            hull: hull_of(&pieces),
+            hull: first.min(end)..end,
             pieces,
             ranges: ranges.len() as u64,
             is_one_allocation,

@@ -32,7 +32,8 @@ pub(super) fn sieve<'a>(open: &Open, request: &'a Request, pinning: &Pinning) ->
     let index_of = |offset: u64| ((offset >> shift) - first) as usize;
     let mut wanted = vec![0; index_of(hull.end - 1) + 1];
     pieces.iter().for_each(|piece| wanted[index_of(piece.file)] += piece.len);
-    if wanted.iter().sum::<u64>() > pieces.len() as u64 * LARGEST_MEAN_PIECE {
+    let total: u64 = wanted.iter().sum();
+    if total > pieces.len() as u64 * LARGEST_MEAN_PIECE {
         return sieved;
     }
     let mut is_estimated = false;
@@ -53,6 +54,6 @@ pub(super) fn sieve<'a>(open: &Open, request: &'a Request, pinning: &Pinning) ->
         }
         (sieved.plain, sieved.rest) = (kept.into(), rest.into());
     }
-    sieved.cached.count_resident(bytes_of(&sieved.plain), is_estimated);
+    sieved.cached.count_resident(total - bytes_of(&sieved.rest), is_estimated);
     sieved
 }

@@ -76,8 +76,11 @@ impl<'a> Work<'a> {
     /// Tasks for up to `slots` slots at once. Extents are widened to whole `block`s, which is 1 for buffered I/O.
     pub(super) fn staged(pieces: impl Into<Cow<'a, [Piece]>>, block: u64, slots: usize) -> Self {
         let mut pieces = pieces.into();
-        let window = task_bytes(bytes_of(&pieces), slots).max(block);
-        if pieces.iter().any(|piece| piece.file ^ (piece.end() - 1) >= window) {
+        let (bytes, crossed) = pieces
+            .iter()
+            .fold((0, 0), |(bytes, crossed), piece| (bytes + piece.len, crossed | (piece.file ^ (piece.end() - 1))));
+        let window = task_bytes(bytes, slots).max(block);
+        if crossed >= window {
             pieces = pieces.iter().flat_map(|piece| piece.cut(window)).collect();
         }
         let packing = Packing { block, window };
