@@ -93,6 +93,11 @@ impl Residency {
         matches!(self.0, Means::InMemory | Means::Cachestat)
     }
 
+    /// Whether a question fetches pages that it finds missing, so that only the first answer about them is true.
+    pub fn fetches(&self) -> bool {
+        matches!(self.0, Means::Probe(_) | Means::Faults)
+    }
+
     /// The resident share of `range` of `file`, if it can be known. The range lies inside the file.
     pub fn share(&self, file: &File, range: Range<u64>) -> Option<Share> {
         if range.is_empty() {

@@ -109,7 +109,7 @@ impl<'a> Plan<'a> {
                 plan.cached.count(bytes, Some(share));
                 continue;
             }
-            by_residency(open, group, |pieces, share| {
+            by_residency(open, group, whole, |pieces, share| {
                 let (list, cached) = match route {
                     RouteRequest::Mapped => (&mut to_pin, &mut plan.cached),
                     RouteRequest::Auto if share.is_some_and(|share| share.resident < 0.5) => {
@@ -177,12 +177,13 @@ pub(super) fn runs(pieces: &[Piece]) -> impl Iterator<Item = &[Piece]> {
     pieces.chunk_by(|a, b| a.end() == b.file && a.len.min(b.len) >= page_bytes())
 }
 
-/// Hands `group` to `take` in parts that are each as evenly resident as is cheap to find out.
-fn by_residency(open: &Open, group: &[Piece], mut take: impl FnMut(&[Piece], Option<Share>)) {
+/// Hands `group` to `take` in parts that are each as evenly resident as is cheap to find out. `whole` is what is known of
+/// their chunk.
+fn by_residency(open: &Open, group: &[Piece], whole: Option<Share>, mut take: impl FnMut(&[Piece], Option<Share>)) {
     let (hull, is_exact) = (hull_of(group), open.residency.is_exact());
     let is_sparse = hull.end - hull.start > bytes_of(group) + group.len() as u64 * QUESTION_BYTES;
     if !(is_exact && is_sparse) {
-        let share = open.share(hull);
+        let share = whole.filter(|_| open.residency.fetches()).or_else(|| open.share(hull));
         if !is_exact || share.is_none_or(|share| share.resident == 0.0 || share.resident == 1.0) {
             return take(group, share);
         }

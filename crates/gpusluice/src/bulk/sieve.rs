@@ -25,7 +25,9 @@ pub(super) fn sieve<'a>(open: &Open, request: &'a Request, pinning: &Pinning) ->
     let (pieces, hull) = (&request.pieces[..], &request.hull);
     let mut sieved = Sieved { plain: Cow::default(), cached: Cached::default(), rest: pieces.into() };
     let (chunk, shift) = (open.chunks.chunk_bytes(), open.chunks.chunk_bytes().ilog2());
-    if pieces.len() < FEWEST_PIECES || hull.end - hull.start > pieces.len() as u64 * QUESTION_BYTES {
+    let is_sparse = hull.end - hull.start > pieces.len() as u64 * QUESTION_BYTES;
+    // The planner asks again about what is not resident.
+    if pieces.len() < FEWEST_PIECES || is_sparse || open.residency.fetches() {
         return sieved;
     }
     let first = hull.start >> shift;
@@ -39,7 +41,7 @@ pub(super) fn sieve<'a>(open: &Open, request: &'a Request, pinning: &Pinning) ->
     let mut is_estimated = false;
     let is_plain = |(number, bytes): (u64, u64)| {
         let span = (number * chunk).max(hull.start)..((number + 1) * chunk).min(hull.end);
-        let is_candidate = !pinning.is_worth_it(open, number, bytes) && !(pinning.is_pinned)(number);
+        let is_candidate = bytes > 0 && !pinning.is_worth_it(open, number, bytes) && !(pinning.is_pinned)(number);
         let share = is_candidate.then(|| open.share(span)).flatten().filter(|share| share.resident == 1.0);
         share.inspect(|share| is_estimated |= share.estimated).is_some()
     };

@@ -17,11 +17,15 @@ impl Transfer<'_> {
     /// The request's only piece, if the planner would make it one `buffered` task of resident bytes.
     pub(super) fn single_piece(self, version: Version) -> Option<(Piece, Share)> {
         let (open, &[piece]) = (self.open, &self.request.pieces[..]) else { return None };
-        let chunk = piece.file / open.chunks.chunk_bytes();
+        let is_pinned = |offset| {
+            open.chunks.find(self.request.place.device(), offset / open.chunks.chunk_bytes(), version).is_some()
+        };
         let is_buffered = self.gate.is_none()
             && piece.len < SMALLEST_CHUNK
+            // The planner would ask again.
+            && !open.residency.fetches()
             && match open.options.route {
-                RouteRequest::Auto => open.chunks.find(self.request.place.device(), chunk, version).is_none(),
+                RouteRequest::Auto => !is_pinned(piece.file) && !is_pinned(piece.end() - 1),
                 route => route == RouteRequest::Buffered,
             };
         let share = is_buffered.then(|| open.share(piece.file..piece.end()))??;

@@ -1,9 +1,10 @@
 //! `auto` picks by residency and size, and the receipt says what happened.
 
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use gpusluice::provenance::reason;
-use gpusluice::{ErrorKind, Memory, Route, RouteRequest};
+use gpusluice::{ErrorKind, File, Memory, Route, RouteRequest};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use crate::fixture::{KIB, MIB, Sample, assert_same, devices, turn};
 use crate::{by, fallbacks, legs, open, range};
@@ -82,6 +83,31 @@ fn a_long_list_takes_the_route_of_each_chunk() {
         assert_eq!((warm.bytes_by(Route::Buffered), warm.page_cache_share), (2 * thin as u64, Some(1.0)));
         file.close().unwrap();
     }
+}
+
+#[test]
+fn a_stranger_to_the_file_is_not_misled_by_the_pages_that_asking_has_fetched() {
+    let (_turn, sample) = (turn(), Sample::new(16 * MIB));
+    if !sample.has_direct_io() {
+        return;
+    }
+    sample.plain().set_permissions(PermissionsExt::from_mode(0o644)).unwrap();
+    if std::os::unix::fs::chown(&sample.path, Some(65534), None).is_err() {
+        return eprintln!("skipped: only root can give a file away");
+    }
+    sample.evict();
+    let as_a_stranger = move || {
+        let none = CapabilitySet::empty();
+        set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none }).unwrap();
+        let file = File::open(&sample.path).unwrap();
+        for start in (0..16 * MIB).step_by(64 * KIB) {
+            let count = if start % (128 * KIB) == 0 { 1 } else { 1024 };
+            let ranges: Vec<_> = (0..count).map(|place| range(start + 4 * place, 2 * place, 2)).collect();
+            let receipt = file.read_ranges(&mut vec![0_u8; 2 * count], &ranges).unwrap();
+            assert_eq!(legs(&receipt), [(Route::Odirect, 2 * count)], "at {start}");
+        }
+    };
+    std::thread::spawn(as_a_stranger).join().unwrap();
 }
 
 #[test]
