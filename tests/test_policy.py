@@ -80,6 +80,15 @@ def test_a_table_keeps_its_policy_when_it_is_pickled(rows):
         assert copy.receipt().verdict["outcome"] == "exclude"
 
 
+@pytest.mark.parametrize("route", ["mapped", "buffered"])
+def test_prefetching_does_not_hide_that_a_run_was_warm(rows, route):
+    with gs.Table(rows, route=route) as table:
+        table.prefetch(range(64))
+        table.check()
+        receipt = table.receipt()
+    assert receipt.page_cache_share == 1
+
+
 def test_hits_in_a_tables_cache_are_not_flagged(rows):
     with gs.Table(rows, route="buffered", policy={"flag": {"routes_other_than": "nvfs", **WARM}}) as table:
         with pytest.warns(gs.Flagged):

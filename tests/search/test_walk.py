@@ -93,6 +93,20 @@ def test_points_out_of_reach_and_a_frozen_one_are_no_answers(metric, farthest, s
     assert (sorted(ids[:2]), ids[2:].tolist(), found[2:].tolist()) == ([1, 2], [-1, -1], [farthest] * 2)
 
 
+@pytest.mark.parametrize("beam_width", [4, 16])
+def test_a_search_does_not_count_its_own_prefetches_as_hits(prefix, queries, device, beam_width):
+    with gs.VectorIndex(prefix, device=device, route="buffered") as index:
+        index.search(queries[0], complexity=20, beam_width=beam_width)
+        receipt = index.receipt().to_dict()
+        index.search(np.stack([queries[0]] * 9), complexity=20, beam_width=beam_width)
+    cache, legs = receipt["cache"], {leg["route"]: leg for leg in receipt["legs"]}
+    pieces = cache["hits"] + cache["misses"] + cache["merged"]
+    assert (cache["misses"], pieces) == (min(legs["buffered"]["operations"], pieces), receipt["decomposition"]["tasks"])
+    assert sum(leg["bytes"] for leg in legs.values()) == receipt["bytes"]
+    assert legs["buffered"]["bytes"] / receipt["bytes"] == pytest.approx(cache["misses"] / pieces, abs=0.15)
+    assert index.receipt().to_dict()["cache"]["hit_rate"] > 0.8
+
+
 def test_the_receipt_gives_reads_a_query_and_the_hit_rate(small, prefix, queries, device):
     reads = sum(small.search(query, 10, 20, 4)[1] for query in queries) / len(queries)
     with gs.VectorIndex(prefix, device=device, route="mapped") as index:

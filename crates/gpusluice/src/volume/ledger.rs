@@ -64,7 +64,9 @@ impl Mark {
         // A kernel's writes count for the route that wrote them back, and for the cache as far as it has kept them.
         let mut unplaced = count(Counter::WrittenBytes);
         let mapped = count(Counter::MappedBytes);
-        let (mut from_storage, mut from_page_cache) = (mapped, mapped);
+        // The page cache's share is of what was fetched, since a prefetched line shows in no leg but the cache's.
+        let mut from_storage = mapped.max(count(Counter::MappedFetchedBytes));
+        let mut from_page_cache = from_storage;
         receipt.add_leg(Leg::counted(Route::Mapped, Control::Gpu, mapped, count(Counter::MappedFetches)));
         for source in Source::ALL {
             let index = source as usize;
@@ -80,9 +82,10 @@ impl Mark {
             let commands = served.reads[index] + served.writes[index];
             receipt.add_leg(Leg::counted(route, control, read + written, commands));
             unplaced -= written;
-            from_storage += read + written;
+            let fetched = read.max(served.read_bytes[index]);
+            from_storage += fetched + written;
             from_page_cache += match source {
-                Source::Resident => read,
+                Source::Resident => fetched,
                 Source::Buffered => written,
                 _ => 0,
             };
