@@ -141,6 +141,13 @@ def test_a_program_that_never_calls_it_has_no_legs(real, path, data, options):
     assert "cufile-never-called" in ended.stderr
 
 
+def test_an_exclusion_does_not_claim_that_the_program_moved_nothing(tmp_path):
+    (tmp_path / "policy.toml").write_text("[exclude]\nfallback = true\n")
+    _, ended = run("true", options=["--policy", tmp_path / "policy.toml"], status=4)
+    assert "excluded by the policy: " in ended.stderr
+    assert "it fell back (cufile-never-called)" in ended.stderr
+
+
 def test_reads_that_went_past_it_are_shown(real, path, data):
     assert reasons(run(*reader(real, path, 16))[0]) == []
     receipt, _ = run(*reader(real, path, 1, "open(path, 'rb').read()"))

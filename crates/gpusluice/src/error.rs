@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use gpusluice_provenance::{Receipt, RouteRequest};
+use gpusluice_provenance::{Operation, Receipt, RouteRequest};
 
 /// A failure, with the file that it concerns.
 #[derive(Clone, Debug)]
@@ -51,8 +51,9 @@ pub enum ErrorKind {
         /// The cause in words.
         detail: String,
     },
-    /// The policy excludes the run. Where the receipt has no bytes, that was known before any moved.
-    #[error("excluded by the policy{}: {}", if .0.bytes == 0 { " before any data moved" } else { "" }, .0.verdict.reasons.join("; "))]
+    /// The policy excludes the run. Where the receipt has no bytes, that was known before any moved, unless it is of
+    /// another program, which may have moved them unseen.
+    #[error("excluded by the policy{}: {}", when_excluded(.0), .0.verdict.reasons.join("; "))]
     Excluded(Box<Receipt>),
     /// An id names no row.
     #[error("id {id} at position {position} is out of range: the table has {rows} rows")]
@@ -76,6 +77,10 @@ pub enum ErrorKind {
     /// The device or its driver failed.
     #[error(transparent)]
     Device(#[from] gpusluice_device::Error),
+}
+
+fn when_excluded(receipt: &Receipt) -> &'static str {
+    if receipt.bytes == 0 && receipt.operation != Operation::Run { " before any data moved" } else { "" }
 }
 
 impl Error {

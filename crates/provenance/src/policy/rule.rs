@@ -45,9 +45,11 @@ impl Rule {
             Self::RoutesOtherThan(allowed) => strays(receipt, allowed, |leg| leg.route),
             Self::ControlOtherThan(allowed) => strays(receipt, allowed, |leg| leg.control),
             Self::Fallback => {
-                let each =
-                    receipt.fallbacks.iter().map(|fell| format!("{} to {} ({})", fell.from, fell.to, fell.reason));
-                (!receipt.fallbacks.is_empty()).then(|| format!("it fell back from {}", listed(each, " and from ")))
+                let each = receipt.fallbacks.iter().map(|fell| match fell.from == fell.to {
+                    true => format!("({})", fell.reason),
+                    false => format!("from {} to {} ({})", fell.from, fell.to, fell.reason),
+                });
+                (!receipt.fallbacks.is_empty()).then(|| format!("it fell back {}", listed(each, " and ")))
             }
             Self::Above(figure, limit) => match figure.of(receipt) {
                 Some(value) if value <= *limit => None,
