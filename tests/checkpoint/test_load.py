@@ -35,6 +35,12 @@ def test_random_slices_are_numpys_and_deliver_nothing_more(cube, framework):
         assert checkpoint.receipt().bytes == sum(CUBE[index].nbytes for index in indexes) + (6 * 50 * 6 + 50 + 3500) * 4
 
 
+@pytest.mark.parametrize("index", [None, True, np.True_, [0, 1], np.array([1]), 0.5, (..., ...)], ids=repr)
+def test_other_kinds_of_index_are_refused_by_the_tensors_name(cube, index):
+    with gs.checkpoint.open(cube, framework="numpy") as checkpoint, pytest.raises(TypeError, match="'cube' takes"):
+        checkpoint.get_slice("cube")[index]
+
+
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_the_shards_of_all_ranks_make_the_tensor(cube, dim):
     parts = [load(cube, names=["cube"], slices={"cube": Shard(dim, rank, 4)})["cube"] for rank in range(4)]

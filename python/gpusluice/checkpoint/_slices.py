@@ -26,6 +26,14 @@ class Shard:
         return (*[slice(None)] * (self.dim % len(shape)), slice(self.rank * step, (self.rank + 1) * step))
 
 
+def _integer(name: str, part: Any) -> int:
+    """To numpy a truth value or an array is an index of another kind, though Python can make an integer of it."""
+    is_truth = isinstance(part, bool) or "bool" in str(getattr(part, "dtype", ""))
+    if is_truth or getattr(part, "ndim", 0) or not hasattr(part, "__index__"):
+        raise TypeError(f"tensor {name!r} takes integers, slices and one `...` as its index, not {part!r}")
+    return operator.index(part)
+
+
 def resolve(name: str, shape: tuple[int, ...], index: Any) -> tuple[Bounds, tuple[int, ...]]:
     """The bounds that `index` picks in each dimension, and the shape of the result, as numpy has them."""
     if index is ...:
@@ -46,7 +54,7 @@ def resolve(name: str, shape: tuple[int, ...], index: Any) -> tuple[Bounds, tupl
                 raise IndexError(f"a slice of tensor {name!r} must have a step of 1, not {step}")
             bounds.append((start, max(start, stop)))
             result.append(max(0, stop - start))
-        elif -extent <= (place := operator.index(part)) < extent:
+        elif -extent <= (place := _integer(name, part)) < extent:
             bounds.append((place % extent, place % extent + 1))
         else:
             raise IndexError(f"index {place} is out of range for tensor {name!r} of shape {shape}")
