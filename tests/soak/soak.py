@@ -95,9 +95,13 @@ def kv_store(rng, place):
 WORKS = [read, read, write, read_as_it_shrinks, table, kv_store]
 
 
+def own_stream():
+    return framework.module.cuda.stream(framework.module.cuda.Stream()) if framework.on_gpu else nullcontext()
+
+
 def work(seed, job, end):
-    rng, cuda = random.Random(seed), framework.module.cuda if framework.on_gpu else None
-    with cuda.stream(cuda.Stream()) if cuda else nullcontext():
+    rng = random.Random(seed)
+    with own_stream():
         while time.monotonic() < end:
             place = rng.choice([sound, stormy])
             try:
@@ -121,6 +125,21 @@ def run(seed, seconds):
             time.sleep(0.003)
     for each in works:
         each.result()
+
+
+def fill_pools():
+    """Staging grows to its limit only when enough long calls meet, and is then kept, with a CUDA stream a slot."""
+
+    def read_all(_):
+        with own_stream(), gs.open(sound / "data.bin", route="buffered") as file:
+            to = framework.poisoned(len(truth))
+            for _ in range(10):
+                file.read_into(to)
+            for _ in range(10):
+                file.read_into_async(to).wait()
+
+    with ThreadPoolExecutor(len(WORKS)) as pool:
+        list(pool.map(read_all, WORKS))
 
 
 def resources():
@@ -149,7 +168,8 @@ with (
     while not (folder / "faults").stat().st_size:
         assert disk.poll() is None, "the stormy disk did not start"
         time.sleep(0.01)
-    # The process's pools fill once, and are kept.
+    fill_pools()
+    # Kernels are loaded once, and are kept.
     run(100, min(seconds / 4, 10))
     before = resources()
     run(0, seconds)

@@ -7,6 +7,7 @@ mod backing;
 mod cache;
 mod copy;
 mod grant;
+mod handles;
 mod layout;
 mod ledger;
 mod mapped;

@@ -10,6 +10,7 @@ use super::VolumeOptions;
 use super::backing::{Backing, Choice};
 use super::cache::Cache;
 use super::grant::Grant;
+use super::handles::new_handle;
 use super::layout::{self, Counters, HEALTH_BYTES, MAPPED, OPEN, State, WRITABLE, upload};
 use super::ledger::Mark;
 use super::members::Members;
@@ -29,8 +30,8 @@ pub(super) struct Session {
     pub(super) cache: Cache,
     pub(super) beacon: Arc<Beacon>,
     pub(super) opened: Mark,
-    /// Never freed once a handle has been given out, so that a late kernel finds the volume closed.
-    state: Option<Memory>,
+    /// The address of its state.
+    handle: u64,
     /// The counters, the health and the members.
     books: Memory,
     options: VolumeOptions,
@@ -69,7 +70,7 @@ impl Session {
             cache,
             beacon: Arc::new(Beacon::new(device)?),
             opened: Mark::zero(),
-            state: Some(Memory::new(device, size_of::<State>())?),
+            handle: new_handle(device)?,
             books,
             options: options.clone(),
             stream,
@@ -102,7 +103,7 @@ impl Session {
     }
 
     pub(super) fn handle(&self) -> u64 {
-        self.state.as_ref().map_or(0, Memory::address)
+        self.handle
     }
 
     pub(super) fn is_writable(&self) -> bool {
@@ -149,7 +150,7 @@ impl Session {
     }
 
     fn publish(&self, state: State) -> Result<()> {
-        // SAFETY: the allocation holds one state, and no kernel is running.
+        // SAFETY: a handle has room for one state, and no kernel is running.
         unsafe { upload(&self.stream, self.handle(), &[state]) }
     }
 
@@ -327,7 +328,6 @@ impl Session {
         let outcome = idle.and(lost).and_then(|()| self.check());
         let detached = self.detach().or_else(|error| self.publish(State::default()).and(Err(error)));
         let receipt = self.receipt_since(&self.opened);
-        std::mem::forget(self.state.take());
         (outcome.and(detached), receipt)
     }
 }
