@@ -20,7 +20,7 @@ pub(super) const MOST_MOVES: usize = 3 * MOST_PIECES;
 pub(super) const CALL_SLOTS: usize = 32;
 /// The process's pools have more, so that one long call does not hold up short ones.
 const POOL_SLOTS: usize = 48;
-/// A payload may start up to 15 bytes into its slot.
+/// A payload may start up to 63 bytes into its slot.
 const LIST_OFFSET: usize = SLOT_BYTES as usize + 64;
 
 /// Room for one task: its bytes, and its list of moves.

@@ -8,6 +8,8 @@ use super::staging::{MOST_PIECES, SLOT_BYTES};
 
 /// Smaller tasks cost more in calls than they gain in threads.
 const LEAST_TASK_BYTES: u64 = 256 << 10;
+/// From here on, the copy out of the page cache costs more than the one over the link.
+const LONG_EXTENT: u64 = 64 << 10;
 
 /// A span of the file that is contiguous in a slot: one system call's worth.
 #[derive(Clone, Copy, Debug)]
@@ -45,8 +47,12 @@ impl Packing {
             }
             (end, count) = (end.max(piece.end()), count + 1);
         }
-        // A warp copies fastest where both sides are alike modulo 16.
-        let staged = filled.next_multiple_of(16) + if self.block == 1 { first.memory % 16 } else { 0 };
+        let staged = match self.block {
+            // The processor copies fastest where both sides are alike modulo 64, and a warp where they are modulo 16.
+            1 if end - file >= LONG_EXTENT => filled.next_multiple_of(64) + file % 64,
+            1 => filled.next_multiple_of(16) + first.memory % 16,
+            _ => filled.next_multiple_of(16),
+        };
         Some(Extent { file, len: (end - file + mask) & !mask, needed: end - file, staged, pieces: &pieces[..count] })
     }
 }
@@ -151,5 +157,20 @@ impl<'a> Task<'a> {
                 .iter()
                 .map(move |&piece| (piece, if is_mapped { piece.file & in_chunk } else { staged + piece.file - file }))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_extents_are_staged_in_step_with_the_file_and_short_ones_with_the_buffer() {
+        let pieces = vec![Piece { file: 3, memory: 5, len: 100 }, Piece { file: 27_096, memory: 512, len: 64 << 20 }];
+        let work = Work::staged(pieces, 1, 32);
+        let extents: Vec<_> = (0..work.tasks()).flat_map(|index| work.task(index).unwrap().extents()).collect();
+        assert_eq!(extents[0].staged, 5);
+        assert!(extents.iter().all(|extent| extent.staged + extent.len <= SLOT_BYTES + 63));
+        assert!(extents[1..extents.len() - 1].iter().all(|extent| extent.staged % 64 == extent.file % 64));
     }
 }
