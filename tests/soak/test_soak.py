@@ -10,7 +10,7 @@ import pytest
 
 SECONDS = float(os.environ.get("GPUSLUICE_SOAK_SECONDS", "12"))
 APART = ["unshare", "-m" if os.geteuid() == 0 else "-rm"]
-# A closed Volume keeps its handle, and CUDA takes memory for those in pieces of this size.
+# CUDA keeps half a MiB for each of the most streams that there have been at once, and objects come and go with theirs.
 SLACK = {"GPU bytes": 4 << 20}
 
 
