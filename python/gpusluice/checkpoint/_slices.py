@@ -29,7 +29,7 @@ class Shard:
 def _integer(name: str, part: Any) -> int:
     """To numpy a truth value or an array is an index of another kind, though Python can make an integer of it."""
     is_truth = isinstance(part, bool) or "bool" in str(getattr(part, "dtype", ""))
-    if is_truth or getattr(part, "ndim", 0) or not hasattr(part, "__index__"):
+    if is_truth or getattr(part, "ndim", 0) != 0 or not hasattr(part, "__index__"):
         raise TypeError(f"tensor {name!r} takes integers, slices and one `...` as its index, not {part!r}")
     return operator.index(part)
 
