@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use gpusluice_pagecache::Share;
-use gpusluice_provenance::{Basis, Control, Leg};
+use gpusluice_provenance::{Control, Leg};
 
 use super::chunks::SMALLEST_CHUNK;
+use super::plan::Cached;
 use super::request::{Direction, Piece};
 use super::staging::Use;
 use super::storage::{Calls, PageCache};
@@ -17,17 +18,14 @@ impl Transfer<'_> {
     /// The request's only piece, if the planner would make it one `buffered` task of resident bytes.
     pub(super) fn single_piece(self, version: Version) -> Option<(Piece, Share)> {
         let (open, &[piece]) = (self.open, &self.request.pieces[..]) else { return None };
-        let is_pinned = |offset| {
-            open.chunks.find(self.request.place.device(), offset / open.chunks.chunk_bytes(), version).is_some()
-        };
+        let is_pinned = |offset| self.is_pinned(offset / open.chunks.chunk_bytes(), version);
         let is_buffered = self.gate.is_none()
             && piece.len < SMALLEST_CHUNK
             // The planner would ask again.
             && !open.residency.fetches()
-            && match open.options.route {
-                RouteRequest::Auto => !is_pinned(piece.file) && !is_pinned(piece.end() - 1),
-                route => route == RouteRequest::Buffered,
-            };
+            && matches!(open.options.route, RouteRequest::Auto | RouteRequest::Buffered)
+            && !is_pinned(piece.file)
+            && !is_pinned(piece.end() - 1);
         let share = is_buffered.then(|| open.share(piece.file..piece.end()))??;
         (share.resident == 1.0).then_some((piece, share))
     }
@@ -53,8 +51,9 @@ impl Transfer<'_> {
         let receipt = &mut ledger.receipt;
         receipt.add_leg(Leg::counted(Route::Buffered, Control::Host, piece.len, 1));
         (receipt.decomposition.tasks, receipt.decomposition.task_bytes) = (1, piece.len);
-        receipt.page_cache_share = Some(share.resident);
-        receipt.page_cache_basis = Some(if share.estimated { Basis::Estimated } else { Basis::Measured });
+        let mut cached = Cached::default();
+        cached.count(piece.len, Some(share));
+        (receipt.page_cache_share, receipt.page_cache_basis) = cached.share_of(piece.len).unzip();
         ledger.fetched = piece.len;
         ledger.latencies.push(since.elapsed());
         Ok(())

@@ -151,6 +151,12 @@ impl Transfer<'_> {
         Ok(())
     }
 
+    /// Whether chunk `number` is pinned already, and this file's route may read from it.
+    pub(super) fn is_pinned(self, number: u64, version: Version) -> bool {
+        self.open.options.route != RouteRequest::Buffered
+            && self.open.chunks.find(self.request.place.device(), number, version).is_some()
+    }
+
     fn read_as_planned(self, version: Version, ledger: &mut Ledger) -> Result<()> {
         let (open, request) = (self.open, self.request);
         let pinning = Pinning {
@@ -161,10 +167,7 @@ impl Transfer<'_> {
                 && request.place != Place::Host
                 && !open.is_in_memory
                 && !open.prefers_copying(),
-            is_pinned: &|number| {
-                open.options.route != RouteRequest::Buffered
-                    && open.chunks.find(request.place.device(), number, version).is_some()
-            },
+            is_pinned: &|number| self.is_pinned(number, version),
         };
         let plan = Plan::read(open, request, &pinning);
         let is_mapped = !plan.mapped.is_empty();
