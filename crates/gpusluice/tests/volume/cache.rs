@@ -89,13 +89,12 @@ fn a_new_hot_set_displaces_an_old_one() {
         let (old, new): (Vec<usize>, Vec<usize>) = ((0..480).collect(), (2000..2400).collect());
         (0..4).for_each(|_| drop(touch(rig, &volume, Verb::Read, &old)));
         // A GPU's threads come all at once. Most then pass a busy set by, and so do not cool it.
-        let rounds = if matches!(rig, Rig::Gpu(_)) { 200 } else { 25 };
-        let hits_of_a_round = |_| {
-            let before = stats(&volume).hits;
-            touch(rig, &volume, Verb::Read, &new).assert_read(&disk.bytes);
-            stats(&volume).hits - before
-        };
-        assert!((0..rounds).map(hits_of_a_round).any(|hits| hits >= 360), "{rig:?}");
+        let rounds = if matches!(rig, Rig::Gpu(_)) { 199 } else { 24 };
+        (0..rounds).for_each(|_| drop(touch(rig, &volume, Verb::Read, &new)));
+        let before = stats(&volume).hits;
+        touch(rig, &volume, Verb::Read, &new).assert_read(&disk.bytes);
+        let hits = stats(&volume).hits - before;
+        assert!(hits >= 360, "{rig:?}: {hits} of 400");
     }
 }
 
