@@ -30,8 +30,8 @@ class Load(NamedTuple):
 class Checkpoint:
     """A safetensors file, folder or index whose headers have been checked. No tensor is read until it is asked for.
 
-    `device` and `framework` ("torch", "cupy" or "numpy") say where new tensors are made. A slice is anything that
-    indexes a numpy array with steps of 1, or a `Shard`.
+    `device` and `framework` ("torch", "cupy" or "numpy") say where new tensors are made. A slice is a numpy index
+    of integers, slices with a step of 1 and `...`, or a `Shard`.
     """
 
     def __init__(
