@@ -61,6 +61,27 @@ def test_adagrad_over_rows_of_one_is_torchs(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "w.npy"), theirs.weight.detach(), atol=1e-5)
 
 
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_scaler_and_clipping_treat_it_as_an_optimizer(file, rows, device, clips):
+    theirs = torch.nn.Embedding.from_pretrained(torch.tensor(rows, device=device), freeze=False)
+    sgd = torch.optim.SGD(theirs.parameters(), lr=0.1)
+    with Embedding(file, freeze=False, lr=0.1, device=device) as ours:
+        for embedding, optimizer in [(theirs, sgd), (ours, ours)]:
+            scaler = torch.amp.GradScaler(device)
+            for ids, factor in zip(batches(range(4), device), [1, float("inf"), 1, 1], strict=True):
+                sgd.zero_grad()
+                scaler.scale(loss_of(embedding, ids) * factor).backward()
+                if clips:
+                    parameters = optimizer.param_groups[0]["params"]
+                    scaler.unscale_(optimizer)
+                    torch.nn.utils.clip_grad_norm_(parameters, 0.5)
+                scaler.step(optimizer)
+                scaler.update()
+            assert scaler.get_scale() == 2**15
+    assert not np.array_equal(np.load(file), rows)
+    np.testing.assert_allclose(np.load(file), theirs.weight.detach().cpu(), atol=2e-5)
+
+
 def test_only_a_backward_pass_and_a_step_change_rows(file, rows):
     with Embedding(file, freeze=False) as embedding:
         embedding(torch.tensor([1])).sum().backward()

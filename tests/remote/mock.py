@@ -51,13 +51,13 @@ class Request(BaseHTTPRequestHandler):
             return self.answer(416)
         self.answer(206, data[start:stop], sent, Content_Range=f"bytes {start}-{stop - 1}/{len(data)}", **known)
 
-    def forward(self, url):
+    def forward(self, url, edit=lambda body: body):
         """The request is not rewritten, so its signature holds."""
         server = http.client.HTTPConnection(urlsplit(url).netloc)
         server.request(self.command, self.path, self.body, dict(self.headers))
         answer = server.getresponse()
         headers = {name: value for name, value in answer.getheaders() if name.lower() != "transfer-encoding"}
-        body, length = answer.read(), headers.pop("Content-Length", None)
+        body, length = edit(answer.read()), headers.pop("Content-Length", None)
         self.answer(answer.status, body, **headers, Content_Length=length or len(body))
         server.close()
 

@@ -1,6 +1,8 @@
 """Checkpoints and models in a bucket."""
 
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -27,7 +29,9 @@ def same(found, expected):
 
 
 def test_a_file_is_saved_in_parts_that_safetensors_reads(s3, device):
+    before = gs.stats()["remote_requests"]
     receipt = gs.checkpoint.save_file(state(1, device), f"{s3.url}/a.safetensors", {"step": "1"})
+    assert gs.stats()["remote_requests"] == before + 5
     assert same(reference.load(s3.get("a.safetensors")), state(1))
     assert receipt.routes == {"remote": len(s3.get("a.safetensors"))}
     assert receipt.remote == {"requests": 5, "retries": 0}
@@ -51,6 +55,40 @@ def test_each_save_replaces_all_of_the_last(s3):
         assert s3.names() == names
         assert same(gs.checkpoint.load_file(s3.url, "cpu"), state(seed))
     assert set(json.loads(s3.get(INDEX))["weight_map"].values()) == set(sharded[:2])
+
+
+def test_saves_to_one_url_take_turns(s3):
+    def save(seed):
+        tensors = {name: torch.full((300_000,), seed) for name in "abcd"}
+        gs.checkpoint.save_file(tensors, s3.url, max_shard_size="3MB")
+
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(save, range(3)))
+        assert len(torch.cat(list(gs.checkpoint.load_file(s3.url, "cpu").values())).unique()) == 1
+        assert len(s3.names()) == 5
+
+
+def test_a_killed_saves_lock_is_taken_over_and_a_save_that_lost_its_lock_changes_nothing(s3):
+    s3.put(lock := ".model.gpusluice-lock-0123456789ab", b"")
+
+    def age_the_lock(request):
+        request.forward(s3.endpoint, lambda body: re.sub(rb"(6789ab</Key><LastModified>)\d{4}", rb"\g<1>2001", body))
+
+    def remove_locks(request):
+        if "00002-of" in request.file:
+            for name in filter(lambda name: name.startswith(lock[:-12]), s3.names()):
+                s3.client.delete_object(**s3.place(name))
+        request.forward(s3.endpoint)
+
+    with Mock() as relay:
+        relay.always, options = age_the_lock, {"max_shard_size": "9MB", "storage_options": {"endpoint": relay.url}}
+        gs.checkpoint.save_file(state(1), s3.url, **options)
+        relay.always = remove_locks
+        with pytest.raises(OSError, match="lost its lock"):
+            gs.checkpoint.save_file(state(2), s3.url, **options)
+    assert len(s3.names()) == 3
+    assert same(gs.checkpoint.load_file(s3.url, "cpu"), state(1))
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded", "distributed"])

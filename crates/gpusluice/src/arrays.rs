@@ -29,7 +29,7 @@ impl FileOptions {
     pub fn open_npy(&self, locations: impl IntoIterator<Item = impl Into<Location>>) -> Result<NpyFiles> {
         let locations: Vec<Location> = locations.into_iter().map(Into::into).collect();
         let examine = |location: &Location| {
-            let location = location.pinned(Mode::Read, &self.settings)?;
+            let location = location.at_one_version(Mode::Read, &self.settings)?;
             let source = location.open(Mode::Read)?;
             let contents = Contents::of(&*source)?;
             NpyHeader::read(&*source, contents.version()).map(|header| ((location, contents), header))

@@ -53,7 +53,7 @@ impl Location {
     }
 
     /// Opens a URL, so that everything which opens the result gets that same version of it. Others stay as they are.
-    pub fn pinned(&self, mode: Mode, settings: &Settings) -> Result<Self> {
+    pub fn at_one_version(&self, mode: Mode, settings: &Settings) -> Result<Self> {
         match self {
             Self::Url(_) if mode.is_writable() => {
                 Err(Error::invalid("it is a URL, which can only be read or saved to as a checkpoint").on(self.name()))

@@ -127,14 +127,14 @@ impl Bucket {
         &self,
         key: &Path,
         range: Range<u64>,
-        pinned: Option<&Identity>,
+        opened: Option<&Identity>,
     ) -> Result<(Identity, Body)> {
-        let options = GetOptions::new().with_range(Some(range)).with_if_match(pinned.and_then(|it| it.tag.clone()));
+        let options = GetOptions::new().with_range(Some(range)).with_if_match(opened.and_then(|it| it.tag.clone()));
         let options = &options;
         match self.ask(|store| async move { store.get_opts(key, options.clone()).await }).await {
             Ok(found) => Ok((identity_of(&found.meta), found.into_stream().map_err(Failure::from).boxed())),
             // An empty object has no ranges.
-            Err(failure @ (Failure::PastEnd | Failure::IgnoresRange)) if pinned.is_none() => {
+            Err(failure @ (Failure::PastEnd | Failure::IgnoresRange)) if opened.is_none() => {
                 let found = identity_of(&self.ask(|store| async move { store.head(key).await }).await?);
                 if found.len == 0 { Ok((found, futures_util::stream::empty().boxed())) } else { Err(failure) }
             }

@@ -110,11 +110,11 @@ impl Place {
         }
     }
 
-    async fn get(&self, server: &Server, range: Range<u64>, pinned: Option<&Identity>) -> Result<(Identity, Body)> {
+    async fn get(&self, server: &Server, range: Range<u64>, opened: Option<&Identity>) -> Result<(Identity, Body)> {
         match (&self.kind, server) {
             (Kind::Bucket { key, .. }, _) if key.is_root() => Err(Failure::Missing("it names only a bucket".into())),
-            (Kind::Bucket { key, .. }, Server::Bucket(bucket)) => bucket.get(key, range, pinned).await,
-            (Kind::Web(file), _) => file.get(server.connection(), range, pinned).await,
+            (Kind::Bucket { key, .. }, Server::Bucket(bucket)) => bucket.get(key, range, opened).await,
+            (Kind::Web(file), _) => file.get(server.connection(), range, opened).await,
             _ => unreachable!("a bucket's server is a bucket"),
         }
     }

@@ -22,10 +22,10 @@ pub struct Remote;
 impl Service for Remote {
     fn open(&self, address @ Address { should_stop, .. }: Address) -> io::Result<(Arc<dyn Source>, String)> {
         let object = run(should_stop, Object::open(Place::of(address)?))?;
-        let pinned = if let Kind::Web(file) = &object.place.kind { file.pinned_url() } else { None };
+        let opened = if let Kind::Web(file) = &object.place.kind { file.url_of_commit() } else { None };
         Ok((
             Arc::new(RemoteSource { object: object.into(), should_stop }),
-            pinned.unwrap_or_else(|| address.url.into()),
+            opened.unwrap_or_else(|| address.url.into()),
         ))
     }
 

@@ -81,7 +81,7 @@ impl WebFile {
     }
 
     /// Its URL at the commit that was opened, if it is the hub's.
-    pub(crate) fn pinned_url(&self) -> Option<String> {
+    pub(crate) fn url_of_commit(&self) -> Option<String> {
         let (HubFile { repository, file, .. }, urls) = (self.hub.as_ref()?, self.urls.lock());
         Some(format!("hf://{repository}@{}/{file}", urls.commit.as_ref()?))
     }
@@ -119,7 +119,7 @@ impl WebFile {
         &self,
         connection: &Connection,
         range: Range<u64>,
-        pinned: Option<&Identity>,
+        opened: Option<&Identity>,
     ) -> Result<(Identity, Body)> {
         let Urls { named, target, .. } = self.urls.lock().clone();
         if named.path().starts_with("/webhdfs/v1/") {
@@ -128,7 +128,7 @@ impl WebFile {
         let mut headers = vec![(RANGE, format!("bytes={}-{}", range.start, range.end - 1))];
         // A weak tag or a time is only compared afterwards.
         headers
-            .extend(pinned.and_then(|it| it.tag.clone()).filter(|tag| tag.starts_with('"')).map(|tag| (IF_MATCH, tag)));
+            .extend(opened.and_then(|it| it.tag.clone()).filter(|tag| tag.starts_with('"')).map(|tag| (IF_MATCH, tag)));
         let response = match (self.follow(connection, target.clone().unwrap_or(named.clone()), &headers).await, target)
         {
             (Err(Failure::Refused(_) | Failure::Missing(_) | Failure::Status(_)), Some(_)) => {
@@ -138,7 +138,7 @@ impl WebFile {
                     ErrorKind::PermissionDenied,
                 ));
             }
-            (Err(Failure::PastEnd), _) if pinned.is_none() => {
+            (Err(Failure::PastEnd), _) if opened.is_none() => {
                 return Ok((Identity { len: 0, tag: None }, stream::empty().boxed()));
             }
             (result, _) => result?,
@@ -155,7 +155,7 @@ impl WebFile {
         if response.status() == 200
             && sent_range(&response).is_none_or(|(sent, len)| sent == (0..len) && len > range.end)
         {
-            let whole = if pinned.is_none() { connection.whole(response, LONGEST_WHOLE).await? } else { None };
+            let whole = if opened.is_none() { connection.whole(response, LONGEST_WHOLE).await? } else { None };
             let whole = whole.ok_or(Failure::IgnoresRange)?;
             return Ok((Identity { len: whole.len() as u64, tag }, stream::iter([Ok(whole)]).boxed()));
         }

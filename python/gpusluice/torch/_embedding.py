@@ -21,8 +21,12 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     device of the ids, in the table's dtype until the module is cast to another. It has no parameters, and adds nothing
     to a state dict. As in torch, the row of `padding_idx` is given as it is stored, and is not trained.
 
-    With `freeze=False`, call `step` after `backward`. `optimizer` is "sgd", or "adagrad" with one sum for each row.
+    With `freeze=False` it is also its own optimizer: call `step` after `backward`, or give it to a GradScaler's `step`.
+    `optimizer` is "sgd", or "adagrad" with one sum for each row.
     """
+
+    # A GradScaler then calls `step` even after an overflow, with `found_inf` and `grad_scale` set on this.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.table: Table = Table(table, **options) if self._owns_table else table
         self.freeze, self.lr, self.eps = freeze, lr, eps
         self._sums: Table | None = None
+        self._summed_ids = None
         try:
             dtype = _checked_dtype(self.table, padding_idx, freeze)
             if not freeze and optimizer == "adagrad":
@@ -73,12 +78,15 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         """Updates the rows that have had gradients since the last step, in the table's cache, and forgets those."""
         if self.freeze:
             raise RuntimeError("the embedding is frozen; make it with freeze=False")
-        if not self._lookup.gradients:
+        if not self._lookup.gradients or getattr(self, "found_inf", False):
+            self.zero_grad()
             return
         ids, gradients = self._summed_gradients()
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            gradients = gradients / scale.to(gradients.device)
         if self._sums is not None:
             sums = self._sums[ids] + gradients.square().mean(1).float()
-            gradients /= (sums.sqrt() + self.eps).unsqueeze(1)
+            gradients = gradients / (sums.sqrt() + self.eps).unsqueeze(1)
         rows = self.table[ids]
         rows = torch.add(rows, gradients, alpha=-self.lr).to(rows.dtype)
         # From here on a failure must not lead to the same update twice.
@@ -87,21 +95,36 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if self._sums is not None:
             self._sums[ids] = sums
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """For scaling and clipping: one tensor, whose `grad` has a row for each id since the last step."""
+        if not self._lookup.gradients:
+            return [{"params": []}]
+        _, gradients = self._summed_gradients()
+        rows = gradients.new_zeros(()).expand_as(gradients)
+        rows.grad = gradients
+        return [{"params": [rows]}]
+
     def _summed_gradients(self) -> tuple[Any, Any]:
-        """Each id once, with the sum of its gradients in float32 or wider."""
+        """Each id once, with the sum of its gradients in float32 or wider. The sums take the place of their parts."""
         device, kept = self.table.device, self._lookup.ready_gradients()
+        if len(kept) == 1 and kept[0][0] is self._summed_ids:
+            return kept[0]
         ids, places = torch.cat([ids.to(device, torch.int64) for ids, _ in kept]).unique(return_inverse=True)
         wide = torch.promote_types(self._lookup.dtype, torch.float32)
         sums = torch.zeros((len(ids), self.embedding_dim), dtype=wide, device=device)
         for own, (_, gradients) in zip(places.split([len(own) for own, _ in kept]), kept, strict=True):
             sums.index_add_(0, own, gradients.to(device, wide))
-        if self.padding_idx is None:
-            return ids, sums
-        is_trained = ids != self.padding_idx
-        return ids[is_trained], sums[is_trained]
+        if self.padding_idx is not None:
+            is_trained = ids != self.padding_idx
+            ids, sums = ids[is_trained], sums[is_trained]
+        self._lookup.gradients.clear()
+        self._lookup.keep(ids, sums)
+        self._summed_ids = ids
+        return ids, sums
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forgets the gradients, as for a step that is skipped. A parent module's `zero_grad` does not reach them."""
+        """Forgets the gradients, as an optimizer's does. `step` does so too."""
         self._lookup.gradients.clear()
 
     def flush(self) -> None:

@@ -26,6 +26,11 @@ class Lookup:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lookup, (self.table, self.dtype)
 
+    def keep(self, ids: Any, gradients: Any) -> None:
+        """Both are ready after the work that is on the current stream."""
+        ready = torch.cuda.current_stream(gradients.device).record_event() if gradients.is_cuda else None
+        self.gradients.append((ids, gradients, ready))
+
     def ready_gradients(self) -> list[tuple[Any, Any]]:
         """For use on the current stream. A backward pass runs on the stream of its forward pass."""
         for ids, gradients, ready in self.gradients:
@@ -62,9 +67,7 @@ def _keep_gradient(
     if gradient.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("the backward pass of a trainable Embedding cannot be captured in a CUDA graph")
     # A compiled graph reuses the memory of both.
-    kept = ids.reshape(-1).clone(), gradient.reshape(-1, gradient.shape[-1]).clone()
-    ready = torch.cuda.current_stream(gradient.device).record_event() if gradient.is_cuda else None
-    _lookups[int(number)].gradients.append((*kept, ready))
+    _lookups[int(number)].keep(ids.reshape(-1).clone(), gradient.reshape(-1, gradient.shape[-1]).clone())
     return torch.zeros((), device="cpu", dtype=torch.float32)
 
 

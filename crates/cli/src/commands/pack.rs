@@ -29,7 +29,7 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
         let settings = self.transfer.settings(None);
-        let table = Location::from(&self.table).pinned(Mode::Read, &settings)?;
+        let table = Location::from(&self.table).at_one_version(Mode::Read, &settings)?;
         let file = FileOptions::new().settings(settings).open(&table)?;
         let hint = self.raw.hint();
         let layout = Layout::of_path(&table, &hint)?;

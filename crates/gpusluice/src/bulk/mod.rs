@@ -37,5 +37,6 @@ pub use job::{DeferredCall, Job};
 pub(crate) use job::{filled_check, require_filled};
 pub use many::ManyFiles;
 pub use options::FileOptions;
+pub(crate) use plan::thresholds::URLS_AT_ONCE;
 pub(crate) use run::map_side_by_side;
 pub use transfers::Transfers;

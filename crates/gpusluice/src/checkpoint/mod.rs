@@ -19,6 +19,7 @@ mod load;
 mod lock;
 mod naming;
 mod remote;
+mod remote_lock;
 mod replace;
 mod save;
 mod shard;

@@ -9,11 +9,12 @@ use gpusluice_io::remote::{Entry, Traffic, Upload};
 
 use super::index::Index;
 use super::naming::{self, EXTENSION, Found, INDEX, Names, USUAL};
+use super::remote_lock::RemoteLock;
 use super::save::Shards;
 use super::{Metadata, TensorData, shard};
 use crate::format::Contents;
 use crate::provenance::{Control, Leg, Operation, RemoteCounts};
-use crate::record::{Recorder, Recording, Stopwatch, provenance_without_file};
+use crate::record::{Recorder, Recording, Stopwatch, Totals, provenance_without_file};
 use crate::{Buffer, Device, Error, ErrorKind, Location, Receipt, Result, Route, RouteRequest, Settings, Url};
 
 const COPIES_AT_ONCE: usize = 16;
@@ -51,11 +52,11 @@ impl Listing {
     }
 
     fn of_index(url: &Url, settings: &Settings) -> Result<Self> {
-        let (source, pinned) = url.open(settings)?;
-        let (index, folder) = (Index::read(&*source).map_err(|error| error.on(url.name()))?, pinned.parent());
+        let (source, opened) = url.open(settings)?;
+        let (index, folder) = (Index::read(&*source).map_err(|error| error.on(url.name()))?, opened.parent());
         let files =
             index.0.into_iter().map(|(file, names)| (Location::Url(folder.join(&file.to_string_lossy())), Some(names)));
-        Ok(Self { files: files.collect(), index: Some((pinned, Contents::of(&*source)?)) })
+        Ok(Self { files: files.collect(), index: Some((opened, Contents::of(&*source)?)) })
     }
 
     fn search(folder: &Url, settings: &Settings) -> Result<Self> {
@@ -133,10 +134,20 @@ impl Destination {
         metadata: Option<&Metadata>,
         settings: &Settings,
     ) -> Result<Receipt> {
-        let (entries, index) = (self.folder.list(settings)?, index_of(&self.single()));
+        let (single, index) = (self.single(), index_of(&self.single()));
+        let is_of_shards = |entry: &Entry| {
+            let name = Path::new(&entry.name);
+            name == self.names.index() || self.names.is_shard(name) || self.names.is_hidden_folder(name)
+        };
+        // One object replaces another whole, so that takes no lock.
+        if shards.is_none() && !self.folder.list(settings)?.iter().any(is_of_shards) {
+            return save_object(&single, shard::laid_out(tensors, metadata)?.parts(), settings);
+        }
+        let (lock, entries) = RemoteLock::acquire(&self.folder, self.names.lock(), settings)?;
         let has = |name: &Path| entries.iter().any(|entry| Path::new(&entry.name) == name);
         let Some(shards) = shards else {
-            let receipt = save_object(&self.single(), shard::laid_out(tensors, metadata)?.parts(), settings)?;
+            let receipt = save_object(&single, shard::laid_out(tensors, metadata)?.parts(), settings)?;
+            lock.require_held()?;
             has(&self.names.index()).then(|| index.remove(settings)).transpose()?;
             return self.remove_older(&entries, &[], settings).map(|()| receipt);
         };
@@ -147,21 +158,30 @@ impl Destination {
             shards.deal(tensors).try_for_each(|(name, own)| {
                 let url = self.inside(&hidden.join(name));
                 let upload = send(&url, shard::laid_out(own, metadata)?.parts(), settings, recording)?;
+                // Under its usual name it could replace the shard of a save that has taken the lock over.
+                (!is_replacing).then(|| lock.require_held()).transpose()?;
                 written.push(url.clone());
                 commit(upload, &url).map(|traffic| recording.add_traffic(traffic))
             })
         };
         let receipt = Recorder::new(settings).measure(Operation::Write, upload_all);
-        let receipt = receipt
-            .inspect_err(|_| crate::interrupt::shielded(|| written.iter().for_each(|url| _ = url.remove(settings))))?;
+        let remove_written = || {
+            if is_replacing || lock.require_held().is_ok() {
+                written.iter().for_each(|url| _ = url.remove(settings));
+            }
+        };
+        let receipt = receipt.and_then(|receipt| lock.require_held().map(|()| receipt));
+        let receipt = receipt.inspect_err(|_| crate::interrupt::shielded(remove_written))?;
         index.write(shards.remote_index(hidden)?.as_bytes(), true, settings)?;
         // It would hide the index.
-        has(&self.names.single).then(|| self.single().remove(settings)).transpose()?;
+        has(&self.names.single).then(|| single.remove(settings)).transpose()?;
         let usual: Vec<_> = shards.index.0.keys().map(|name| &**name).collect();
         // S3 copies no object of over 5 GB. The shards then stay where the index says that they are.
         let moves: Vec<_> = written.iter().zip(&usual).filter(|_| is_replacing).collect();
         let copy = |(from, name): &(&Url, &&Path)| from.copy_to(&self.inside(name), settings);
-        if crate::bulk::map_side_by_side(&moves, COPIES_AT_ONCE, copy).is_err() {
+        let copied = crate::bulk::map_side_by_side(&moves, COPIES_AT_ONCE, copy);
+        lock.require_held()?;
+        if copied.is_err() {
             return self
                 .remove_older(&entries, &[], settings)
                 .and_then(|()| self.remove_all(&usual, settings))
@@ -205,6 +225,7 @@ pub(super) fn save_object(url: &Url, parts: Vec<(u64, Buffer)>, settings: &Setti
     let Traffic { requests, retries, .. } = commit(upload, url)?;
     watch.elapsed().add_to(&mut receipt);
     receipt.remote = Some(RemoteCounts { requests, retries });
+    Totals::of_process().add_requests(&receipt);
     Ok(receipt)
 }
 

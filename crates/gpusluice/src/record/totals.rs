@@ -129,11 +129,16 @@ impl Totals {
     /// Adds the fallbacks and requests of a transfer, which may have delivered nothing.
     #[inline]
     pub(super) fn add_attempt(&self, receipt: &Receipt) {
+        self.add_requests(receipt);
+        receipt.fallbacks.iter().for_each(|fallback| self.add_fallback(fallback));
+    }
+
+    #[inline]
+    pub(crate) fn add_requests(&self, receipt: &Receipt) {
         if let Some(remote) = &receipt.remote {
             self.remote_requests.fetch_add(remote.requests, Relaxed);
             self.remote_retries.fetch_add(remote.retries, Relaxed);
         }
-        receipt.fallbacks.iter().for_each(|fallback| self.add_fallback(fallback));
     }
 
     #[cold]

@@ -12,7 +12,7 @@ impl Layout {
         let location = location.into();
         let layout = match &location {
             Location::Grant(path) => of_grant(path, &VolumeOptions::new(), hint),
-            other => Self::of(&*other.pinned(Mode::Read, &crate::Settings::new())?.open(Mode::Read)?, hint),
+            other => Self::of(&*other.at_one_version(Mode::Read, &crate::Settings::new())?.open(Mode::Read)?, hint),
         };
         layout.map_err(|error| error.on(location.name()))
     }

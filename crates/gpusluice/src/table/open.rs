@@ -12,8 +12,6 @@ use crate::{Dtype, Error, Layout, LayoutHint, Location, Mode, Result, Save};
 
 /// A new table's rows start in line with pages and sectors.
 const ALIGNMENT: u16 = 4096;
-/// Opening a URL takes a round trip, so this many of a table's are opened side by side.
-const URLS_AT_ONCE: usize = 32;
 
 impl Table {
     /// Opens a .npy file. [`TableOptions`] has the other ways.
@@ -70,16 +68,16 @@ impl TableOptions {
         let layout =
             self.volume().line(self.line.unwrap_or(SHORTEST_LINE)).validate().and_then(|()| match &locations[..] {
                 [Location::Grant(path)] => self.layout_of_grant(path),
-                _ => self.shards_of(&self.pinned_all(&locations)?, self.mode).map(|shards| shards.whole),
+                _ => self.shards_of(&self.all_at_one_version(&locations)?, self.mode).map(|shards| shards.whole),
             });
         layout.map_err(|error| naming_first(error, &locations))
     }
 
-    fn pinned_all(&self, locations: &[Location]) -> Result<Vec<Location>> {
-        let pin = |location: &Location| location.pinned(self.mode, &self.settings);
+    fn all_at_one_version(&self, locations: &[Location]) -> Result<Vec<Location>> {
+        let fix = |location: &Location| location.at_one_version(self.mode, &self.settings);
         let has_urls = locations.iter().any(|location| matches!(location, Location::Url(_)));
-        let at_once = if has_urls { URLS_AT_ONCE } else { 1 };
-        crate::bulk::map_side_by_side(locations, at_once, pin).map(|(pinned, _)| pinned)
+        let at_once = if has_urls { crate::bulk::URLS_AT_ONCE } else { 1 };
+        crate::bulk::map_side_by_side(locations, at_once, fix).map(|(fixed, _)| fixed)
     }
 
     fn shards_of(&self, locations: &[Location], mode: Mode) -> Result<Shards> {
@@ -89,7 +87,7 @@ impl TableOptions {
     }
 
     fn open_sources(&self, locations: &[Location]) -> Result<Table> {
-        let locations = self.pinned_all(locations)?;
+        let locations = self.all_at_one_version(locations)?;
         let shards = self.shards_of(&locations, Mode::Read)?;
         let windows = shards.each.iter().map(|it| it.data_offset()..it.data_offset() + it.data_bytes()).collect();
         let options = self.volume().line(self.line.unwrap_or_else(|| self.line_for(&shards.whole)));

@@ -120,7 +120,7 @@ impl Members {
             writer,
         };
         for location in locations {
-            let location = &location.pinned(options.mode, &options.settings)?;
+            let location = &location.at_one_version(options.mode, &options.settings)?;
             let path = location.name();
             // Checked before it is opened for writing, where our own lock would refuse it.
             let named = location.open(Mode::Read)?;

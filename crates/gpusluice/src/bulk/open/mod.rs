@@ -84,7 +84,7 @@ impl OpenFile {
         }
         let existed = !creates || (options.mode == Mode::Create && (path.is_symlink() || path.exists()));
         let open = Self::over(
-            location.pinned(options.mode, &options.settings)?.open(options.mode)?,
+            location.at_one_version(options.mode, &options.settings)?.open(options.mode)?,
             options.clone(),
             Arc::default(),
         );

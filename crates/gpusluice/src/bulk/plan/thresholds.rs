@@ -56,7 +56,7 @@ pub(in crate::bulk) const SMALL_FILE_BYTES: u64 = 4 << 20;
 /// So many files to open or examine repay waking another thread (F1).
 pub(in crate::bulk) const FILES_A_WORKER: usize = 8;
 /// So many URLs are opened at a time, whatever the cores.
-pub(in crate::bulk) const URLS_AT_ONCE: usize = 64;
+pub(crate) const URLS_AT_ONCE: usize = 64;
 /// The slots of a background job's worker. The more there are, the more kernels are launched together (O1).
 pub(super) const BACKGROUND_SLOTS: usize = 4;
 /// A background job copies out of pinned chunks only if its pieces are this long, since no kernel is then needed (O1).

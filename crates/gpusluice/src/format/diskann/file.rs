@@ -21,7 +21,7 @@ pub(crate) struct BinFile {
 
 impl BinFile {
     pub(crate) fn open(location: &Location, settings: &Settings) -> Result<Self> {
-        let location = location.pinned(Mode::Read, settings)?;
+        let location = location.at_one_version(Mode::Read, settings)?;
         let (source, path) = (location.open(Mode::Read)?, location.name());
         let opened = Watch::new(source.clone(), path, Writer::Process).and_then(|watch| Ok((watch, source.version()?)));
         let (watch, version) = opened.map_err(|error| Error::io("find its length", error).on(path))?;
