@@ -58,6 +58,7 @@ def training_step(rig: Rig) -> Result:
                 result.series[US].samples[-1].receipt = ours.table.receipt()
             touched = batches[-1].cpu()
             torch.testing.assert_close(ours.table[touched], theirs[ON_HOST].weight[touched], rtol=0, atol=1e-3)
+            result.notes["the flush of all steps, s"] = rig.time(ours.flush).seconds
     result.speed(ON_HOST, floor=3)
     result.speed(ON_DEVICE, aim=0.5)
     return result

@@ -117,9 +117,11 @@ def beside_pinned(rig: Rig) -> Result:
         contenders = {
             PINNED: lambda number: rig.time(lambda: select(batches[number], expected)),
             US: gathering(rig, table, batches, out, expected),
+            "link": rig.link(out.reshape(-1)),
         }
         result = Result(in_turn(rig.rounds, contenders), count, "M/s")
     result.speed(PINNED, floor=3, aim=5)
+    result.speed("link")
     return result
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,6 +41,7 @@ def cupy_on_the_host(folder):
 def example(device, tmp_path, monkeypatch):
     if device == "cpu":
         monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
+        monkeypatch.setattr(gs, "Volume", partial(gs.Volume, device="cpu"))
     return SimpleNamespace(**runpy.run_path(str(ROOT / "examples/graph.py")))
 
 

@@ -226,6 +226,16 @@ def test_scattered_rows_are_gathered_at_once_and_in_the_file_after_a_flush(frame
             pickle.dumps(table)
 
 
+@pytest.mark.parametrize(("count", "fills"), [(256, False), (257, True)])
+def test_a_tiny_gather_from_a_mapping_passes_the_cache_by(tmp_path, framework, count, fills):
+    np.save(tmp_path / "t.npy", rows := np.random.default_rng(0).integers(0, 256, (300, 512), np.uint8))
+    device = "cuda" if framework.on_gpu else "cpu"
+    with gs.Table(tmp_path / "t.npy", device=device, route="mapped", cache="16MiB") as table:
+        for _ in range(2):
+            assert same(table[framework.put(np.arange(count))], rows[:count])
+        assert ("gpu-cache" in table.receipt().routes) == fills
+
+
 def test_prefetched_rows_are_not_fetched_again(framework, table, rows):
     table.prefetch(framework.put(np.arange(100)))
     table.check()

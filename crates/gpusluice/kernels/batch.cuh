@@ -39,8 +39,9 @@ struct Batch {
     u32 id_bytes, has_padding;
     u32 purpose;
     u32 ordered_blocks, busy_lanes;  // see `move_by_lines`
+    u64 skips_cache;                 // of a short gather, where there is one mapping
 };
-static_assert(sizeof(Batch) == 160, "src/table/batch.rs");
+static_assert(sizeof(Batch) == 168, "src/table/batch.rs");
 
 constexpr u32 not_a_row = nowhere, in_cache = nowhere - 1;
 

@@ -96,14 +96,17 @@ GPUSLUICE_KERNEL(gpusluice_fetch_plainly, Batch, fetch_plainly)
 
 // The whole of a short gather, with no scratch. Each block checks every id itself, so none waits for another.
 GPUSLUICE_DEVICE void fetch_few(const Batch& batch, Place place) {
+    // These loads are on their way while the ids' are.
+    const State& state = *batch.volume.state;
+    const bool is_plain = (state.mapping != nullptr) & ((state.sets == 0) | (batch.skips_cache != 0));
     bool has_bad_id = false;
-    for (u64 position = place.thread; position < batch.count && !has_bad_id; position += place.threads) {
-        const i64 id = id_at(batch, position);
-        has_bad_id = is_bad(batch, id);
-        if (has_bad_id && place.block == 0) note_bad_id(batch, id, position);
+    for (u64 position = place.thread; position < batch.count; position += place.threads) has_bad_id |= is_bad(batch, id_at(batch, position));
+    if (block_any(has_bad_id)) {
+        for (u64 position = place.thread; place.block == 0 && position < batch.count; position += place.threads) {
+            if (const i64 id = id_at(batch, position); is_bad(batch, id)) return note_bad_id(batch, id, position);
+        }
+        return;
     }
-    if (block_any(has_bad_id)) return;
-    const bool is_plain = batch.volume.state->sets == 0 && mapped_address(batch.volume);
     is_plain ? read_plainly(batch, place) : read_by_lines(batch, place);
     copy_rows(batch, place, batch.buffer, batch.has_padding ? batch.count : 0, [&](u64 position) {
         return RowMove{is_padding(batch, id_at(batch, position)) ? batch.buffer + position * batch.row_bytes : nullptr, nullptr};

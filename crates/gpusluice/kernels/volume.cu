@@ -6,35 +6,54 @@
 namespace gpusluice {
 namespace detail {
 
+// Finishes this lane's way if it is being prefetched, and writes it back if it has a dirty line below `end`, from `first` on.
+// False once the volume has halted.
+GPUSLUICE_DEVICE bool settle_way(const State& state, Team team, u64 way, bool pending, u64 first, u64 end, u64& later) {
+    for (Patience patience; team.any(pending);) {
+        Hold hold{};
+        if (pending) {
+            const Tag tag{load_relaxed(&state.tags[way])};
+            const bool is_dirty = tag.phase() != Tag::Filling && (tag.bits & Tag::dirty) != 0 && tag.line() >= first;
+            later += is_dirty && tag.line() >= end;
+            pending = tag.prefetch_queue() != nowhere || (is_dirty && tag.line() < end);
+            if (pending) hold = tag.is_idle() ? hold_to_clean(state, u32(way), tag) : busy(tag.prefetch_queue());
+        }
+        if (team.any(pending) && !team.any(hold.kind == Hold::Clean)) {
+            if (!wait_for_lines(state, team, patience, pending ? hold.way : nowhere)) return false;
+        }
+        while (team.any(hold.kind == Hold::Clean)) {
+            u32 slot;
+            Answer answer{0};
+            if (!exchange(state, team, hold.kind == Hold::Clean, WriteCommand, hold.tag.line(), hold.way, slot, answer)) return false;
+            team.fence();
+            if (slot == nowhere) continue;
+            if (answer.status() != 0) report_command(state, WriteCommand, hold.tag.line(), answer);
+            release(state, hold, answer.status() == 0, 0);
+            return_credit(state, slot);
+            hold.kind = Hold::None, pending = false;
+        }
+    }
+    return true;
+}
+
+// Scattered writes make Linux dirty and write the same large pages again and again, so lines go back a part of the volume at a time.
+constexpr u32 settle_parts = 64;
+// With fewer than one way in so many left, the passes over the cache would cost more than they gain.
+constexpr u32 ways_to_a_write = 32;
+
 // Finishes prefetches and writes back dirty lines. A line whose write fails stays dirty.
 GPUSLUICE_DEVICE void settle(const Volume& volume, Place place) {
     const State& state = *volume.state;
     const Team team = Team::warp();
-    const u64 ways = u64(state.sets) * state.ways;
-    for (u64 way = place.grid_thread(); team.any(way < ways); way += place.grid_threads()) {
-        bool pending = way < ways;
-        for (Patience patience; team.any(pending);) {
-            Hold hold{};
-            if (pending) {
-                const Tag tag{load_relaxed(&state.tags[way])};
-                pending = tag.phase() == Tag::Filling ? tag.prefetch_queue() != nowhere : (tag.bits & Tag::dirty) != 0;
-                if (pending) hold = tag.is_idle() ? hold_to_clean(state, u32(way), tag) : busy(tag.prefetch_queue());
-            }
-            if (team.any(pending) && !team.any(hold.kind == Hold::Clean)) {
-                if (!wait_for_lines(state, team, patience, pending ? hold.way : nowhere)) return;
-            }
-            while (team.any(hold.kind == Hold::Clean)) {
-                u32 slot;
-                Answer answer{0};
-                if (!exchange(state, team, hold.kind == Hold::Clean, WriteCommand, hold.tag.line(), hold.way, slot, answer)) return;
-                team.fence();
-                if (slot == nowhere) continue;
-                if (answer.status() != 0) report_command(state, WriteCommand, hold.tag.line(), answer);
-                release(state, hold, answer.status() == 0, 0);
-                return_credit(state, slot);
-                hold.kind = Hold::None, pending = false;
-            }
+    const u64 ways = u64(state.sets) * state.ways, part = (state.len >> state.line_shift) / settle_parts + 1;
+    for (u64 first = 0, end = part;;) {
+        u64 later = 0;
+        for (u64 way = place.grid_thread(); team.any(way < ways); way += place.grid_threads()) {
+            if (!settle_way(state, team, way, way < ways, first, end, later)) return;
         }
+        if (!team.any(later != 0)) return;
+        first = end;
+        end = team.any(later * ways_to_a_write * place.grid_threads() > ways) ? end + part : no_line;
     }
 }
 GPUSLUICE_KERNEL(gpusluice_volume_settle, Volume, settle)

@@ -93,12 +93,18 @@ pub(crate) fn wait_for_stream(stream: &Stream) -> Result<()> {
     if stream.is_idle()? {
         return Ok(());
     }
-    let (end, started) = (stream.mark()?, Instant::now());
+    let end = stream.mark()?;
+    wait_until(|| Ok(end.is_done()?))
+}
+
+/// Polls `is_done`, which asks a device.
+pub(crate) fn wait_until(is_done: impl Fn() -> Result<bool>) -> Result<()> {
+    let started = Instant::now();
     Backoff::until(|| {
         // Most waits are for a kernel or two, and should not pay for watching a signal.
         if started.elapsed() > Duration::from_millis(1) {
             check()?;
         }
-        Ok(end.is_done()?)
+        is_done()
     })
 }

@@ -19,7 +19,9 @@ pub(crate) fn wait_for(stream: &Stream, advice: &str) -> Result<()> {
 
 /// Waits for the work that may still be using the caller's buffers.
 pub(crate) fn wait_for_earlier_work<'a>(buffers: impl IntoIterator<Item = &'a Buffer<'a>>, advice: &str) -> Result<()> {
-    buffers.into_iter().filter_map(Buffer::earlier_work).try_for_each(|stream| wait_for(&stream, advice))
+    let mut last = None;
+    let is_new = |stream: &Stream| last.replace(stream.id()) != Some(stream.id());
+    buffers.into_iter().filter_map(Buffer::earlier_work).filter(is_new).try_for_each(|stream| wait_for(&stream, advice))
 }
 
 /// The streams whose work may still use some buffers, each once.

@@ -1,6 +1,8 @@
 //! Queues the kernels of one batch. The layouts are those of `kernels/batch.cuh`.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gpusluice_device::{Device, Grid, Kernel, Memory, Stream};
 
@@ -28,6 +30,9 @@ use order::{PLACE, SCAN, SIFT, VALIDATE};
 const MOST_IDS: u64 = 4 << 20;
 /// For a gather below this, four more launches cost more than ordering gains.
 const WORTH_ORDERING: u64 = 4096;
+/// So many rows, of so many bytes in all, come out of a mapping in about the time of a hit, and in half that of a miss (G4).
+const UNCACHED_ROWS: u64 = 256;
+const UNCACHED_BYTES: u64 = 128 << 10;
 /// Finer buckets cost more to scan than they gain.
 const MOST_BUCKETS: u64 = 1 << 16;
 /// The most that the cpu device gathers on the caller's own thread.
@@ -115,8 +120,9 @@ struct Parameters {
     purpose: u32,
     ordered_blocks: u32,
     busy_lanes: u32,
+    skips_cache: u64,
 }
-const _: () = assert!(size_of::<Parameters>() == 160);
+const _: () = assert!(size_of::<Parameters>() == 168);
 
 /// Loads the kernels that must not wait for others at their first launch.
 pub(super) fn preload(device: Device, is_writable: bool) -> Result<()> {
@@ -141,6 +147,8 @@ pub(super) fn scratch_bytes(count: u64) -> u64 {
 pub(super) struct Rows {
     parameters: Parameters,
     _first_rows: Memory,
+    /// From then on no gather passes the cache by, since prefetched rows must not be fetched again.
+    has_prefetched: AtomicBool,
 }
 
 impl Rows {
@@ -158,7 +166,7 @@ impl Rows {
             file_shift: volume.stripe().ilog2(),
             ..Parameters::default()
         };
-        Ok(Self { parameters, _first_rows: first_rows })
+        Ok(Self { parameters, _first_rows: first_rows, has_prefetched: AtomicBool::new(false) })
     }
 
     pub(super) fn row_bytes(&self) -> u64 {
@@ -183,10 +191,15 @@ pub(super) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub(super) fn new(volume: &'a Volume, rows: &Rows, purpose: Purpose, ids: &Ids) -> Self {
-        let is_mapped = volume.is_mapped();
+        let (is_mapped, count) = (volume.is_mapped(), (ids.buffer.len() / ids.kind.bytes()) as u64);
+        if purpose == Purpose::Prefetch {
+            rows.has_prefetched.store(true, Relaxed);
+        }
+        let is_tiny = count <= UNCACHED_ROWS && count * rows.row_bytes() <= UNCACHED_BYTES;
         let whole = Parameters {
             ids: ids.buffer.address(),
-            count: (ids.buffer.len() / ids.kind.bytes()) as u64,
+            count,
+            skips_cache: (is_tiny && !rows.has_prefetched.load(Relaxed)).into(),
             padding_id: ids.padding.unwrap_or(0),
             id_bytes: ids.kind.bytes() as u32,
             has_padding: ids.padding.is_some().into(),
@@ -226,9 +239,13 @@ impl<'a> Batch<'a> {
         Grid { blocks: threads.div_ceil(share.into()).clamp(1, most.into()) as u32, threads: THREADS }
     }
 
-    /// Whether rows are copied straight out of one mapping.
+    fn is_one_mapping(&self) -> bool {
+        self.is_mapped && self.whole.file_count == 1
+    }
+
+    /// Whether rows are always copied straight out of one mapping.
     fn is_plain(&self) -> bool {
-        self.is_mapped && self.volume.cache_bytes() == 0 && self.whole.file_count == 1
+        self.is_one_mapping() && self.volume.cache_bytes() == 0
     }
 
     fn grid_by_line(&self, count: u64) -> Grid {
@@ -246,7 +263,8 @@ impl<'a> Batch<'a> {
     /// The batch's addresses, and `buffer` with room for its rows, stay valid until the stream has passed.
     pub(super) unsafe fn run_short(&self, stream: &Stream, buffer: u64) -> Result<()> {
         let count = self.whole.count;
-        let grid = if self.is_plain() { self.grid_by_row(count) } else { self.grid_by_line(count) };
+        let is_by_row = self.is_plain() || (self.whole.skips_cache != 0 && self.is_one_mapping());
+        let grid = if is_by_row { self.grid_by_row(count) } else { self.grid_by_line(count) };
         // SAFETY: the caller's promise.
         Ok(unsafe {
             stream.launch(&FETCH_FEW, grid, Parameters { buffer, ordered_blocks: grid.blocks, ..self.whole })

@@ -48,9 +48,9 @@ pub(super) fn briefly(reset: impl FnOnce() -> Result<()>) -> Result<()> {
     interruptible(|| Some(Instant::now()) > UNTIL.get(), reset)
 }
 
-/// Waits for `stream`. On an interrupt it calls `stop`, which makes the stream's kernels end soon, and waits for that.
+/// Waits for a stream of the library's own. On an interrupt it calls `stop`, which makes the stream's kernels end soon, and waits for that.
 pub(super) fn wait_for(stream: &Stream, stop: impl FnOnce() -> Result<()>) -> Result<()> {
-    match interrupt::wait_for_stream(stream) {
+    match interrupt::wait_until(|| Ok(stream.is_idle()?)) {
         Err(error) if is_interrupt(&error) => {
             let stopped = stop();
             stream.synchronize()?;

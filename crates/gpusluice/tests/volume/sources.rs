@@ -84,6 +84,20 @@ fn a_table_gathers_from_it_and_scatters_to_it_without_touching_what_follows_the_
 }
 
 #[test]
+fn a_flush_writes_a_full_cache_back_in_the_order_of_the_file() {
+    let bytes = Random(5).bytes(63 * 512);
+    let (location, source, faults) = in_memory(&vec![0; bytes.len()]);
+    let rig = Rig::Threads;
+    let volume = rig.options().mode(Mode::Update).line(512).cache(32 << 10).open([&location]).unwrap();
+    assert_eq!(write(rig, &volume, 0, &bytes), status::OK);
+    faults.written_at.lock().clear();
+    volume.flush().unwrap();
+    let written_at = faults.written_at.lock().clone();
+    assert!(written_at.len() > 50 && written_at[..written_at.len() - 2].is_sorted(), "{written_at:?}");
+    assert_eq!(source.bytes(), bytes);
+}
+
+#[test]
 fn a_volume_tells_its_own_writes_to_it_from_those_of_others() {
     for rig in rigs() {
         let mut bytes = Random(3).bytes(10_000);
