@@ -23,7 +23,7 @@ from benchmarks.rig import Rig
 
 URL = f"s3://{minio.BUCKET}/model.safetensors"
 # Requests in flight, and the bytes of each. A peer is measured with the one that suits it best.
-TUNINGS = [(32, 16 << 20), (64, 8 << 20), (128, 4 << 20), (128, 16 << 20), (256, 4 << 20)]
+TUNINGS = [(32, 16 << 20), (64, 8 << 20), (128, 4 << 20), (128, 16 << 20), (256, 4 << 20), (256, 16 << 20)]
 
 
 @contextmanager

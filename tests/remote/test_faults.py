@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 import time
+from itertools import product
 
 import numpy as np
 import pytest
@@ -41,6 +42,31 @@ def test_a_passing_fault_is_retried_and_counted(url, mock, data, fault):
     assert np.array_equal(found, data)
     assert receipt.routes == {"remote": len(data)}
     assert receipt.remote == {"requests": len(mock.seen) - 1, "retries": 2}
+
+
+@pytest.mark.parametrize(
+    ("url", "fault"), [*product(["http", "s3"], [None, "cut", "replaced"]), ("http", "fewer")], indirect=["url"]
+)
+def test_a_read_that_is_longer_than_its_staging_has_long_requests_and_survives_their_faults(url, mock, data, fault):
+    def replace(request):
+        request.serve(sent=1_500_000)
+        mock.files["/data/file"] = bytes(len(data))
+
+    with gs.open(url, staging="4MiB") as file:
+        file.read_into(found := np.zeros(len(data), np.uint8))
+        assert np.array_equal(found, data)
+        found[:], before = 0, len(mock.seen)
+        if fault == "replaced":
+            mock.always = replace
+            with pytest.raises(OSError, match="changed|replaced"):
+                file.read_into(found)
+            return
+        limits = {"cut": {"sent": 1_500_000}, "fewer": {"fewer": 5}}.get(fault, {})
+        mock.faults = [lambda request: request.serve(**limits)] * 3
+        receipt = file.read_into(found)
+    assert np.array_equal(found, data)
+    assert receipt.remote == {"requests": len(mock.seen) - before, "retries": 3 if fault else 0}
+    assert receipt.remote["requests"] <= 6 + receipt.remote["retries"]
 
 
 def test_a_cut_body_is_resumed_where_it_ended(url, mock, data):

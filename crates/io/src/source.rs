@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io;
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::local::LocalFile;
@@ -22,6 +23,12 @@ pub trait Source: Debug + Send + Sync {
 
     /// A way in for one thread. `at` is the version that the caller's reads expect.
     fn channel(&self, at: Version) -> io::Result<Box<dyn Channel + '_>>;
+
+    /// The same bytes, for one call that reads each of these stretches from its start to its end, if knowing that helps. The
+    /// stretches are in order.
+    fn for_stretches(&self, _stretches: &[Range<u64>]) -> Option<Box<dyn Source>> {
+        None
+    }
 
     /// The file, if it is one on this machine. Only such a source can be mapped, or handed to libcufile.
     fn local(&self) -> Option<&LocalFile> {
@@ -72,13 +79,15 @@ pub struct Geometry {
     pub depth: usize,
     /// How many channels it is worth keeping busy.
     pub channels: usize,
+    /// Whether a long read should name its [stretches](Source::for_stretches).
+    pub has_stretches: bool,
     /// Whether its bytes come from a server. Its channels then wait more than they work.
     pub is_remote: bool,
 }
 
 impl Default for Geometry {
     fn default() -> Self {
-        Self { request_bytes: 2 << 20, depth: 32, channels: 4, is_remote: false }
+        Self { request_bytes: 2 << 20, depth: 32, channels: 4, has_stretches: false, is_remote: false }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A remote object as a source. Requests that lie close together share one GET, whose body goes straight to their memory.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use crate::connection::Tally;
 use crate::failure::{Failure, Result};
 use crate::object::Object;
 use crate::runtime::{WAIT_STEP, runtime};
+use crate::stretches::Stretches;
 
 /// A connection receives this much in about a millisecond, and a further request takes tens of them.
 const WIDEST_GAP: u64 = 64 << 10;
@@ -22,8 +24,15 @@ const WIDEST_GAP: u64 = 64 << 10;
 const LONGEST_GET: u64 = 2 << 20;
 
 pub(crate) struct RemoteSource {
-    pub(crate) object: Arc<Object>,
-    pub(crate) should_stop: fn() -> bool,
+    object: Arc<Object>,
+    should_stop: fn() -> bool,
+    stretches: Stretches,
+}
+
+impl RemoteSource {
+    pub(crate) fn new(object: Arc<Object>, should_stop: fn() -> bool) -> Self {
+        Self { object, should_stop, stretches: Stretches::new(&[]) }
+    }
 }
 
 impl fmt::Debug for RemoteSource {
@@ -45,7 +54,12 @@ impl Source for RemoteSource {
     }
 
     fn geometry(&self) -> Geometry {
-        Geometry { request_bytes: LONGEST_GET, depth: 128, channels: 8, is_remote: true }
+        let has_stretches = self.object.allows_long_gets;
+        Geometry { request_bytes: LONGEST_GET, depth: 128, channels: 8, has_stretches, is_remote: true }
+    }
+
+    fn for_stretches(&self, stretches: &[Range<u64>]) -> Option<Box<dyn Source>> {
+        Some(Box::new(Self { object: self.object.clone(), stretches: Stretches::new(stretches), ..*self }))
     }
 
     fn channel(&self, _: Version) -> io::Result<Box<dyn Channel + '_>> {
@@ -111,11 +125,12 @@ impl Gets<'_> {
         self.tally.add(Traffic { skipped: range.end - range.start - wanted, ..Traffic::default() });
         let group = Group { requests, outcome: Err(Failure::Interrupted), sender: self.sender.clone() };
         let (object, tally) = (self.source.object.clone(), self.tally.clone());
+        let link = self.source.stretches.link(&range);
         let work = async move {
             let mut group = group;
             // SAFETY: the group answers only after this has ended or been dropped.
             let take = |offset, bytes: &[u8]| unsafe { deliver(&group.requests, offset, bytes) };
-            let outcome = object.fetch(range, &tally, take).await;
+            let outcome = object.fetch(range, link, &tally, take).await;
             group.outcome = outcome;
         };
         self.tasks.spawn_on(work, self.runtime.handle());

@@ -71,7 +71,7 @@ impl Tally {
 pub(crate) struct Connection {
     pub(crate) client: Client,
     pub(crate) timeout: Duration,
-    limiter: Limiter,
+    pub(crate) limiter: Limiter,
     retries: u32,
     retry_statuses: Vec<u16>,
     may_ask_metadata: bool,
@@ -252,7 +252,7 @@ fn require_done(answer: &http::Response<Bytes>, is_copy: bool) -> Result<()> {
 
 /// Logs each cause once. Only its first three digits, which may be a status, tell it from another: later ones are
 /// sizes and ports.
-fn log_once(cause: &str) {
+pub(crate) fn log_once(cause: &str) {
     static LOGGED: PerProcess<Mutex<HashSet<String>>> = PerProcess::new();
     let mut digits = 0..;
     let key = cause.chars().filter(|letter| !letter.is_ascii_digit() || digits.next() < Some(3)).collect();

@@ -13,6 +13,7 @@ mod object;
 mod options;
 mod runtime;
 mod service;
+mod stretches;
 mod upload;
 mod web;
 

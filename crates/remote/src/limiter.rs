@@ -2,11 +2,13 @@
 //!
 //! The limit doubles with each round trip for as long as requests wait for it and take no longer than they did when there
 //! were few. Once they take much longer, the link or the server is full, and it falls. Throttling halves it.
+//! A long GET counts only until its first request has been answered. After that it has a place of its own.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpusluice_fork::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const FIRST: usize = 32;
 const LEAST: usize = 4;
@@ -19,10 +21,13 @@ const CROWDED: f64 = 4.0;
 const BETWEEN_HALVINGS: Duration = Duration::from_millis(200);
 /// The limit does not grow for this long after throttling.
 const AFTER_HALVING: Duration = Duration::from_secs(2);
+/// Where a request takes more seconds than this, the link is full, and long GETs would only add connections.
+const QUICK: f64 = 0.25;
 
 #[derive(Debug)]
 pub(crate) struct Limiter {
     free: Semaphore,
+    long_gets: Arc<Semaphore>,
     most: usize,
     state: Mutex<State>,
 }
@@ -49,7 +54,20 @@ impl Limiter {
         let most = most.unwrap_or(descriptors.map_or(MOST, |limit| MOST.min(limit as usize / 4))).max(1);
         let limit = FIRST.min(most);
         let state = Mutex::new(State { limit, permits: limit, times: [None; 32], halved_at: None });
-        Self { free: Semaphore::new(limit), most, state }
+        Self { free: Semaphore::new(limit), long_gets: Semaphore::new(MOST).into(), most, state }
+    }
+
+    /// False where the program, or its limit on descriptors, has asked for few connections.
+    pub(crate) fn allows_long_gets(&self) -> bool {
+        self.most >= MOST
+    }
+
+    /// A place for a long GET that is read `bytes` at a time, if such requests have been quick.
+    pub(crate) fn admit_long_get(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
+        let state = self.state.lock();
+        let is_quick = state.times[class_of(bytes)].is_some_and(|(mean, _)| mean < QUICK);
+        (is_quick && !state.was_halved_within(AFTER_HALVING))
+            .then(|| self.long_gets.clone().try_acquire_owned().ok())?
     }
 
     pub(crate) async fn admit(&self) -> Permit<'_> {
@@ -60,7 +78,7 @@ impl Limiter {
 
     fn note(&self, bytes: u64, seconds: f64) {
         let state = &mut *self.state.lock();
-        let (mean, best) = state.times[bytes.max(1).ilog(4) as usize].get_or_insert((seconds, seconds));
+        let (mean, best) = state.times[class_of(bytes)].get_or_insert((seconds, seconds));
         *mean += (seconds - *mean) / 8.0;
         *best = best.min(*mean);
         if *mean > *best * CROWDED {
@@ -79,6 +97,10 @@ impl Limiter {
             (state.limit, state.halved_at) = (state.limit.min((state.limit / 2).max(LEAST)), Some(Instant::now()));
         }
     }
+}
+
+fn class_of(bytes: u64) -> usize {
+    bytes.max(1).ilog(4) as usize
 }
 
 impl State {

@@ -8,16 +8,18 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 use gpusluice_fork::{Mutex, PerProcess};
-use gpusluice_io::remote::Address;
+use gpusluice_io::remote::{Address, Traffic};
 use object_store::path::Path;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit};
 
 use crate::bucket::{Bucket, Cloud};
-use crate::connection::{Body, Connection, Identity, Tally};
+use crate::connection::{Body, Connection, Identity, Tally, log_once};
 use crate::failure::{Failure, Result};
 use crate::options::Options;
+use crate::stretches::Link;
 use crate::web::WebFile;
 
 /// Opening an object reads this much of it, which is most formats' header.
@@ -126,6 +128,17 @@ pub(crate) struct Object {
     /// Its first bytes.
     pub(crate) head: Vec<u8>,
     pub(crate) tally: Arc<Tally>,
+    pub(crate) allows_long_gets: bool,
+}
+
+/// A GET whose body has not all been taken.
+pub(crate) struct OpenGet {
+    body: Body,
+    /// Received, and not yet taken.
+    held: Bytes,
+    /// Of the range that was asked for.
+    end: u64,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Object {
@@ -143,7 +156,7 @@ impl Object {
             Ok((identity, head))
         };
         let (identity, head) = server.connection().retrying((&tally, HEAD_BYTES), first).await?;
-        Ok(Self { place, identity, head, tally })
+        Ok(Self { place, identity, head, tally, allows_long_gets: server.connection().limiter.allows_long_gets() })
     }
 
     pub(crate) async fn require_current(&self) -> Result<()> {
@@ -153,34 +166,89 @@ impl Object {
     }
 
     /// Gives `take` the bytes of `range` in order, each with its offset. A body that is cut is resumed where it ended.
-    pub(crate) async fn fetch(&self, range: Range<u64>, tally: &Tally, take: impl Fn(u64, &[u8])) -> Result<()> {
+    pub(crate) async fn fetch(
+        &self,
+        range: Range<u64>,
+        link: Link,
+        tally: &Tally,
+        take: impl Fn(u64, &[u8]),
+    ) -> Result<()> {
         let (server, next) = (self.place.server().await?, AtomicU64::new(range.start));
-        let attempt = || async {
-            let (identity, mut body) =
-                match self.place.get(&server, next.load(Relaxed)..range.end, Some(&self.identity)).await {
-                    Err(Failure::PastEnd) => Err(Failure::Changed),
-                    result => result,
-                }?;
-            if identity != self.identity {
-                return Err(Failure::Changed);
-            }
-            while let Some(bytes) = server.connection().unless_stalled(body.try_next()).await?? {
-                if bytes.len() as u64 > range.end - next.load(Relaxed) {
-                    return Err(too_long());
-                }
-                take(next.fetch_add(bytes.len() as u64, Relaxed), &bytes);
-            }
-            let short = || Failure::transient("the server sent fewer bytes than it was asked for", ErrorKind::Other);
-            (next.load(Relaxed) == range.end).then_some(()).ok_or_else(short)
-        };
-        let rest = || async {
-            match attempt().await {
+        let (connection, len) = (server.connection(), range.end - range.start);
+        let read = |get: OpenGet| async {
+            match get.take_until(range.end, &next, connection, &take).await {
                 // The connection broke after the last byte.
-                Err(Failure::Transient { .. }) if next.load(Relaxed) == range.end => Ok(()),
+                Err(Failure::Transient { .. }) if next.load(Relaxed) == range.end => Ok(None),
                 result => result,
             }
         };
-        server.connection().resuming((tally, range.end - range.start), rest, || next.load(Relaxed)).await
+        let stretch_end = link.later.as_ref().map(|(_, end)| *end);
+        let attempt = || async {
+            let (end, _place) =
+                stretch_end.and_then(|end| Some((end, connection.limiter.admit_long_get(len)?))).unzip();
+            let end = end.unwrap_or(range.end);
+            match self.place.get(&server, next.load(Relaxed)..end, Some(&self.identity)).await {
+                Ok((identity, body)) if identity == self.identity => {
+                    read(OpenGet { body, held: Bytes::new(), end, _place }).await
+                }
+                Ok(_) | Err(Failure::PastEnd) => Err(Failure::Changed),
+                Err(failure) => Err(failure),
+            }
+        };
+        let anew = || connection.resuming((tally, len), attempt, || next.load(Relaxed));
+        let earlier = match link.earlier {
+            Some(earlier) => earlier.await.ok(),
+            None => None,
+        };
+        let rest = match earlier {
+            None => anew().await,
+            Some(get) => match read(get).await {
+                Err(Failure::Transient { cause, .. }) => {
+                    log_once(&cause);
+                    tally.add(Traffic { retries: 1, ..Traffic::default() });
+                    anew().await
+                }
+                result => result,
+            },
+        };
+        if let (Some(rest), Some((later, _))) = (rest?, link.later) {
+            _ = later.send(rest);
+        }
+        Ok(())
+    }
+}
+
+impl OpenGet {
+    /// Gives `take` the bytes from `next`, which it moves on, up to `until`. Returns itself if it has more.
+    async fn take_until(
+        mut self,
+        until: u64,
+        next: &AtomicU64,
+        connection: &Connection,
+        take: impl Fn(u64, &[u8]),
+    ) -> Result<Option<Self>> {
+        loop {
+            let at = next.load(Relaxed);
+            if self.held.len() as u64 > self.end - at {
+                return Err(too_long());
+            }
+            let bytes = self.held.split_to(self.held.len().min((until - at) as usize));
+            take(next.fetch_add(bytes.len() as u64, Relaxed), &bytes);
+            let is_done = next.load(Relaxed) == until;
+            if is_done && until < self.end {
+                return Ok(Some(self));
+            }
+            match connection.unless_stalled(self.body.try_next()).await?? {
+                Some(bytes) => self.held = bytes,
+                None if is_done => return Ok(None),
+                None => {
+                    return Err(Failure::transient(
+                        "the server sent fewer bytes than it was asked for",
+                        ErrorKind::Other,
+                    ));
+                }
+            }
+        }
     }
 }
 

@@ -23,10 +23,7 @@ impl Service for Remote {
     fn open(&self, address @ Address { should_stop, .. }: Address) -> io::Result<(Arc<dyn Source>, String)> {
         let object = run(should_stop, Object::open(Place::of(address)?))?;
         let opened = if let Kind::Web(file) = &object.place.kind { file.url_of_commit() } else { None };
-        Ok((
-            Arc::new(RemoteSource { object: object.into(), should_stop }),
-            opened.unwrap_or_else(|| address.url.into()),
-        ))
+        Ok((Arc::new(RemoteSource::new(object.into(), should_stop)), opened.unwrap_or_else(|| address.url.into())))
     }
 
     fn list(&self, folder: Address) -> io::Result<Vec<Entry>> {

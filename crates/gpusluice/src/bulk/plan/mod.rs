@@ -6,6 +6,7 @@ mod long_list;
 mod reads;
 mod residency;
 mod routes;
+mod stretches;
 mod tasks;
 mod team;
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! How a step is cut into tasks, and how many workers and slots take them.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use gpusluice_device::Device;
 
 use super::facts::{Facts, Medium, Method};
+use super::stretches;
 use super::tasks::{Tasks, task_bytes};
 use super::thresholds::*;
 use crate::Place;
@@ -45,6 +47,8 @@ pub(in crate::bulk) enum Copying {
 pub(in crate::bulk) struct Work<'a> {
     pub(in crate::bulk) tasks: Tasks<'a>,
     pub(in crate::bulk) team: Team,
+    /// The spans of the file that its tasks read from start to end, where the source wants to know.
+    pub(in crate::bulk) stretches: Vec<Range<u64>>,
 }
 
 impl Team {
@@ -81,11 +85,25 @@ pub(in crate::bulk) fn work_of<'a>(
         // Neighbours then share their blocks.
         pieces.to_mut().sort_unstable_by_key(|piece| piece.file);
     }
+    let share_of = |slots: usize| slots.min((slots.max(MOST_SLOTS) / parts).max(LEAST_SLOTS));
+    let (mut stretches, own_slots) = (Vec::new(), facts.options().staging.map_or(u64::MAX, |bytes| bytes / SLOT_BYTES));
+    if let Method::Channel(geometry) = method
+        && geometry.has_stretches
+        && is_read
+        && !is_fed
+    {
+        // A call may get only seven eighths of the slots that it asks for.
+        let at_once = share_of(geometry.depth).min(own_slots as usize) * (SLOT_BYTES / STEP_BYTES) as usize * 7 / 8;
+        if let Some((in_turn, found)) = stretches::side_by_side(&pieces, at_once) {
+            (pieces, stretches) = (in_turn.into(), found);
+        }
+    }
     let tasks = match method {
         Method::Mapped => Tasks::mapped(pieces, facts.chunk_bytes()),
         Method::Direct { .. } => Tasks::staged(pieces, facts.direct_block().unwrap_or(1), SLOT_BYTES, MAILBOX_DEPTH),
         Method::Channel(geometry) => {
-            Tasks::staged(pieces, 1, geometry.request_bytes.min(SLOT_BYTES), geometry.depth.max(1))
+            let slots = if stretches.is_empty() { geometry.depth.max(1) } else { 1 };
+            Tasks::staged(pieces, 1, geometry.request_bytes.min(SLOT_BYTES), slots)
         }
         _ => Tasks::staged(pieces, 1, SLOT_BYTES, CALL_SLOTS),
     };
@@ -111,7 +129,7 @@ pub(in crate::bulk) fn work_of<'a>(
         Method::Buffered { is_resident } => {
             let workers = match part.direction {
                 // The program's threads must go on launching kernels, and those lose time with the copies' rate (O1).
-                Direction::Read if context.is_background() => threads().div_ceil(2),
+                Direction::Read if context.is_background() => (threads() * 7).div_ceil(16),
                 _ if tasks.count() == 1 => 1,
                 Direction::Read => threads(),
                 // Mountpoint for S3 and its like refuse a write that is out of order.
@@ -126,7 +144,7 @@ pub(in crate::bulk) fn work_of<'a>(
         // Only this thread's waits for the drive are counted.
         _ => Team { uses_view: true, ..Team::new(1, 2) },
     };
-    team.slots = team.slots.min(tasks.count()).min((team.slots.max(MOST_SLOTS) / parts).max(LEAST_SLOTS));
+    team.slots = share_of(team.slots).min(tasks.count());
     team.workers = team.workers.min(if part.place == Place::Host && method.route() == crate::Route::Buffered {
         tasks.count()
     } else {
@@ -137,7 +155,7 @@ pub(in crate::bulk) fn work_of<'a>(
     } else if is_gpu && is_read && team.workers >= SATURATING_WORKERS {
         team.copying = Copying::ByKernel;
     }
-    Work { team: if is_streamed { team.streaming(&tasks) } else { team }, tasks }
+    Work { team: if is_streamed { team.streaming(&tasks) } else { team }, tasks, stretches }
 }
 
 /// The blocks of a job's kernel, one for each worker, and its slots. They are had when the job is queued, before it

@@ -57,6 +57,10 @@ pub(in crate::bulk) const SMALL_FILE_BYTES: u64 = 4 << 20;
 pub(in crate::bulk) const FILES_A_WORKER: usize = 8;
 /// So many URLs are opened at a time, whatever the cores.
 pub(crate) const URLS_AT_ONCE: usize = 64;
+/// A long remote read takes this much of a stretch at a time, so that a slot serves two connections (R1).
+pub(super) const STEP_BYTES: u64 = crate::memory::SLOT_BYTES / 2;
+/// Longer stretches would leave a slow connection busy long after the others (R1).
+pub(super) const MOST_STRETCH_STEPS: usize = 32;
 /// The slots of a background job's worker. The more there are, the more kernels are launched together (O1).
 pub(super) const BACKGROUND_SLOTS: usize = 4;
 /// A background job copies out of pinned chunks only if its pieces are this long, since no kernel is then needed (O1).

@@ -114,9 +114,10 @@ pub(super) fn by_channel(
     work: &Work,
     recording: &mut Recording,
 ) -> Result<()> {
-    let traffic = Mutex::new(Traffic::default());
+    let (traffic, own) = (Mutex::new(Traffic::default()), call.open.source.for_stretches(&work.stretches));
+    let source = own.as_deref().unwrap_or(&*call.open.source);
     let tally = Workers::new(call, work).staged(|_, pass| {
-        let mut channel = call.open.source.channel(version).map_err(|error| Error::io("reach it", error))?;
+        let mut channel = source.channel(version).map_err(|error| Error::io("reach it", error))?;
         let (tally, mut sum) = (pass(&mut ChannelStage::new(&mut *channel, call.part.direction)), traffic.lock());
         *sum = sum.combine(channel.traffic(), u64::saturating_add);
         tally

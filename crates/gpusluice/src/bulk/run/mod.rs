@@ -167,7 +167,7 @@ impl<'a> Workers<'a> {
 
     /// The next task of the worker's `run`, or the first of a new run.
     fn take(&self, run: &mut Range<usize>) -> Result<Option<Task<'a>>> {
-        let (Work { tasks, team }, Call { open, part, context }) = (self.work, self.call);
+        let (Work { tasks, team, .. }, Call { open, part, context }) = (self.work, self.call);
         let index = run.next().unwrap_or_else(|| {
             let first = self.next.fetch_add(team.run_len, Relaxed);
             *run = first + 1..first + team.run_len;
