@@ -15,7 +15,8 @@ from benchmarks.measure import Sample, in_turn
 from benchmarks.report import US, Result, Row, Unavailable
 from benchmarks.rig import Rig
 
-WIDTH, RATE, WARMING_STEPS = 128, 0.1, 20
+# After the warming steps the cache is full, so that each timed step writes rows back.
+WIDTH, RATE, WARMING_STEPS = 128, 0.1, 40
 ON_HOST, ON_DEVICE = "torch, in host memory", "torch, in device memory"
 
 

@@ -16,8 +16,10 @@ using Edges = const u32*;
 template <class Visit>
 __device__ void for_each_edge(Edges edges, u64 first, u64 end, Visit visit) {
     // Loads that start on a line of 128 bytes cross the link in the fewest packets.
-    for (u64 edge = first / warpSize * warpSize + threadIdx.x % warpSize; edge < end; edge += warpSize) {
-        if (edge >= first) visit(edges[edge]);
+    for (u64 line = first / warpSize * warpSize; line < end; line += warpSize) {
+        if (const u64 edge = line + threadIdx.x % warpSize; edge >= first && edge < end) visit(edges[edge]);
+        // Lanes that drifted apart in `visit` would each load for themselves.
+        __syncwarp();
     }
 }
 #else

@@ -226,6 +226,21 @@ for _ in range(10):
 """
 
 
+def test_many_evictions_reach_the_file_and_its_other_readers(path, device):
+    expected, random = np.zeros((ROWS, WIDTH), "f4"), np.random.default_rng(0)
+    with gs.Table(path, mode="r+", device=device, cache="8KiB") as table, gs.Table(path, device=device) as reader:
+        for value in range(1, 4):
+            reader.invalidate()
+            table[ids] = expected[ids] = filled(len(ids := random.permutation(ROWS)[:3000]), value)
+            with pytest.raises(OSError, match="changed"):
+                reader[0]
+            assert np.array_equal(table[:], expected)
+        table.flush()
+        reader.invalidate()
+        assert np.array_equal(reader[:], expected)
+    assert np.array_equal(np.load(path), expected)
+
+
 def test_a_flush_names_a_full_disk_and_succeeds_once_there_is_room(tmp_path, device):
     run(PRELUDE + FULL_DISK, tmp_path, device, mounts=True)
 

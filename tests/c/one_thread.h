@@ -10,3 +10,4 @@ inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned desired) {
     return __sync_val_compare_and_swap(word, expected, desired);
 }
 inline unsigned atomicAdd(unsigned* word, unsigned amount) { return __sync_fetch_and_add(word, amount); }
+inline void __syncwarp() {}

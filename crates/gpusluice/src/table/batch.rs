@@ -196,6 +196,13 @@ impl<'a> Batch<'a> {
             rows.has_prefetched.store(true, Relaxed);
         }
         let is_tiny = count <= UNCACHED_ROWS && count * rows.row_bytes() <= UNCACHED_BYTES;
+        // A mapping is bound by address translation, or in a short batch by one warp's time. The queues are bound by the
+        // commands in flight.
+        let busy_lanes = match is_mapped {
+            true if is_short(purpose, count) && volume.device() != Device::Cpu => 1,
+            true => 4,
+            false => 32,
+        };
         let whole = Parameters {
             ids: ids.buffer.address(),
             count,
@@ -204,8 +211,7 @@ impl<'a> Batch<'a> {
             id_bytes: ids.kind.bytes() as u32,
             has_padding: ids.padding.is_some().into(),
             purpose: purpose as u32,
-            // A mapping is bound by address translation, and the queues by the commands in flight.
-            busy_lanes: if is_mapped { 4 } else { 32 },
+            busy_lanes,
             ..rows.parameters
         };
         Self { volume, is_mapped, purpose, scratch: 0, whole }

@@ -11,10 +11,8 @@ use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::residency::kind_of;
+use super::residency::is_ext4_or_xfs;
 
-/// ext4 and XFS. Others, above all those from outside the kernel's tree, may not take registered memory.
-const KNOWN_FILE_SYSTEMS: [u32; 2] = [0xef53, 0x5846_5342];
 /// The inode of the user namespace in which capabilities count for the whole machine.
 const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
 
@@ -31,7 +29,8 @@ impl Registered {
     /// # Safety
     /// The files stay open, and the same pages stay at `memory`, until [`Registered::release`].
     pub(super) unsafe fn with(ring: &IoUring, files: &[&File], memory: Range<usize>) -> Self {
-        if files.is_empty() || !files.iter().all(|file| KNOWN_FILE_SYSTEMS.contains(&kind_of(file))) {
+        // Other file systems, above all those from outside the kernel's tree, may not take registered memory.
+        if files.is_empty() || !files.iter().all(|file| is_ext4_or_xfs(file)) {
             return Self::default();
         }
         let mut descriptors: Vec<_> = files.iter().map(|file| file.as_raw_fd()).collect();

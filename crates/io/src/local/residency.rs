@@ -30,6 +30,10 @@ const SAMPLE_PAGES: u64 = 32;
 /// A shorter range is not worth the wait for the drive that [`Means::Faults`] can cost.
 const WORTH_A_FAULT: u64 = 4 << 20;
 
+pub(super) fn is_ext4_or_xfs(file: &File) -> bool {
+    [0xef53, 0x5846_5342].contains(&kind_of(file))
+}
+
 pub(crate) fn kind_of(file: &File) -> u32 {
     match fstatfs(file).map_or(0, |facts| facts.f_type as u32) {
         // That is only where a device's name is kept.

@@ -77,6 +77,11 @@ impl<T: RingOperation> Ring<T> {
         self.waiting.push_back(operation);
     }
 
+    /// How many operations have not been submitted.
+    pub(super) fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// Whether any operation waits for room.
     pub(super) fn is_full(&self) -> bool {
         !self.waiting.is_empty()
@@ -96,9 +101,11 @@ impl<T: RingOperation> Ring<T> {
         }
         let wanted = wanted.saturating_sub(taken).min(self.in_flight.len() - self.vacant.len());
         let waits_in_kernel = if patience == Duration::MAX { wanted } else { 0 };
-        if (waits_in_kernel > 0 || !self.ring.submission().is_empty())
-            && self.ring.submit_and_wait(waits_in_kernel).is_err()
-        {
+        let has_work = {
+            let queue = self.ring.submission();
+            !queue.is_empty() || queue.taskrun()
+        };
+        if (waits_in_kernel > 0 || has_work) && self.ring.submit_and_wait(waits_in_kernel).is_err() {
             // The ring has worked before, so this is a signal or a passing shortage. The entries go with the next turn.
             std::thread::sleep(patience.min(Duration::from_micros(100)));
         } else if wanted > waits_in_kernel && !patience.is_zero() {
@@ -144,7 +151,9 @@ pub(super) fn require_fit_for_ring(file: &File) -> io::Result<()> {
 
 /// A ring of `depth` entries that is known to take reads and writes, or the reason why there is none.
 pub fn ring(depth: u32) -> io::Result<IoUring> {
-    let mut ring = IoUring::new(depth)?;
+    // Completions then wait for the thread's next system call, and do not interrupt it. Linux before 5.19 refuses that.
+    let quiet = IoUring::builder().setup_coop_taskrun().setup_taskrun_flag().build(depth);
+    let mut ring = quiet.or_else(|_| IoUring::new(depth))?;
     let mut probe = Probe::new();
     ring.submitter().register_probe(&mut probe)?;
     if !(probe.is_supported(opcode::Read::CODE) && probe.is_supported(opcode::Write::CODE)) {

@@ -3,5 +3,6 @@
 
 mod regions;
 mod source;
+mod stores;
 
 pub use source::{Extent, IoMode};

@@ -1,13 +1,15 @@
 //! Which parts of an extent are in the page cache, remembered by region so that a read costs no system call.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 
 use crate::local::{LocalFile, Mapping, page_bytes};
 
 const SMALLEST_REGION: u64 = 2 << 20;
 /// An answer is believed for this many seconds.
 const LIFETIME: u32 = 4;
+/// A drive takes about as long over this many scattered blocks as over a whole region.
+const MANY_WRITES: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Presence {
@@ -25,6 +27,8 @@ pub(super) struct Regions {
     region_shift: u32,
     /// A `Presence` for the region as a whole, under the second at which it expires. Zero has not been asked.
     regions: Vec<AtomicU32>,
+    /// How often each has been written. A count is halved whenever its region's answer is renewed.
+    writes: Vec<AtomicU8>,
 }
 
 impl Regions {
@@ -39,6 +43,7 @@ impl Regions {
             mapping: (end > start).then(|| Mapping::new(file.file(), start..end).ok()).flatten(),
             region_shift: region.ilog2(),
             regions: (0..(end - start).div_ceil(region)).map(|_| AtomicU32::new(0)).collect(),
+            writes: (0..(end - start).div_ceil(region)).map(|_| AtomicU8::new(0)).collect(),
         }
     }
 
@@ -74,6 +79,15 @@ impl Regions {
         }
     }
 
+    /// Counts a write of `range`, and says whether its region is resident and has had many of late.
+    pub(super) fn count_write(&self, file: &LocalFile, range: &Range<u64>, second: u32) -> bool {
+        let count = &self.writes[self.region_of(range.start)];
+        let before = count.load(Relaxed);
+        count.store(before.saturating_add(1), Relaxed);
+        let is_small = 1 << self.region_shift == SMALLEST_REGION;
+        is_small && before >= MANY_WRITES && self.presence(file, range, second) == Presence::Resident
+    }
+
     fn region_of(&self, offset: u64) -> usize {
         ((offset - self.start) >> self.region_shift) as usize
     }
@@ -93,6 +107,7 @@ impl Regions {
             _ => Presence::Unknown,
         };
         self.regions[region].store((second + LIFETIME) << 2 | presence as u32, Relaxed);
+        self.writes[region].store(self.writes[region].load(Relaxed) / 2, Relaxed);
         // A prefetch of an unmapped page does nothing, and a fault costs as much as twenty copies. A region that was
         // only sampled, or a large one, is left to its faults.
         let is_small_and_sure = share.is_some_and(|share| !share.estimated) && within.len() as u64 == SMALLEST_REGION;

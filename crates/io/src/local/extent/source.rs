@@ -6,12 +6,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::regions::{Presence, Regions};
+use super::stores::Stores;
 use crate::local::transfer::Transfer;
 use crate::local::{Direct, LocalFile, Ring, page_bytes, prefetch, require_fit_for_ring};
 use crate::{Channel, Opcode, Origin, Reply, Request, Source, Version};
 
 /// Requests that one thread has at the drive. Beyond the block layer's own depth, io_uring would start threads.
 const DEPTH: usize = 128;
+/// Fewer requests than this wait for more, until the next `collect`.
+const BATCH: usize = DEPTH / 2;
 /// How often a thread puts the SIGBUS guard back in front of handlers that the program has installed since.
 const REARM: Duration = Duration::from_millis(1);
 
@@ -35,6 +38,7 @@ pub struct Extent {
     mode: IoMode,
     direct: io::Result<Direct>,
     regions: Regions,
+    stores: Stores,
     no_direct: OnceLock<String>,
     no_ring: OnceLock<String>,
 }
@@ -47,14 +51,22 @@ impl Extent {
             Err(error) if mode == IoMode::Direct => return Err(error),
             opened => opened,
         };
-        let regions = Regions::new(local, range.clone());
-        Ok(Self { source, range, mode, direct, regions, no_direct: OnceLock::new(), no_ring: OnceLock::new() })
+        let (regions, stores) = (Regions::new(local, range.clone()), Stores::new(local.file(), &range));
+        Ok(Self { source, range, mode, direct, regions, stores, no_direct: OnceLock::new(), no_ring: OnceLock::new() })
     }
 
     /// One channel to several extents, with one ring for all. `place_of` gives a request's extent from its tag.
     pub fn joint_channel(extents: Vec<&Self>, place_of: fn(u64) -> usize) -> Box<dyn Channel + '_> {
         let extents = extents.into_iter().map(|it| (it, it.source.local().expect("`new` has checked it"))).collect();
-        Box::new(ExtentChannel { extents, place_of, ring: None, memory: None, copies: Vec::new(), armed: None })
+        Box::new(ExtentChannel {
+            extents,
+            place_of,
+            ring: None,
+            memory: None,
+            copies: Vec::new(),
+            stores: (0, Vec::new()),
+            armed: None,
+        })
     }
 
     /// Why reads that were not resident went through the page cache, if any have.
@@ -116,6 +128,8 @@ struct ExtentChannel<'a> {
     memory: Option<Range<usize>>,
     /// Reads of resident bytes, with their extents and addresses. They are prefetched together, and then copied.
     copies: Vec<(Request, usize, *const u8)>,
+    /// Writes that go through the mapping of one extent, all in one call.
+    stores: (usize, Vec<Request>),
     armed: Option<Instant>,
 }
 
@@ -134,7 +148,16 @@ impl ExtentChannel<'_> {
         // SAFETY: the caller's promise.
         unsafe { request.cut_at(len) };
         let start = extent.range.start + request.offset;
-        let (origin, direct) = extent.choose(local, opcode, &(start..start + request.needed as u64), second);
+        let range = start..start + request.needed as u64;
+        let (origin, direct) = extent.choose(local, opcode, &range, second);
+        let may_store = opcode == Opcode::Write && extent.mode != IoMode::Direct && extent.stores.takes(&request);
+        if may_store && extent.regions.count_write(local, &range, second) {
+            if self.stores.0 != place {
+                self.store(replies);
+            }
+            self.stores.0 = place;
+            return self.stores.1.push(request);
+        }
         if let Some(from) = extent.regions.address_of(start).filter(|_| origin == Origin::Resident) {
             prefetch(from, request.needed);
             return self.copies.push((request, place, from));
@@ -162,6 +185,21 @@ impl ExtentChannel<'_> {
             Some(ring) => unsafe { ring.push(transfer) },
             None => replies.push(transfer.run()),
         }
+    }
+
+    fn store(&mut self, replies: &mut Vec<Reply>) {
+        let ((extent, local), requests) = (self.extents[self.stores.0], &mut self.stores.1);
+        if requests.is_empty() {
+            return;
+        }
+        // SAFETY: they have had no reply.
+        let stored = unsafe { extent.stores.write(local.file(), extent.range.start, requests) };
+        replies.extend(requests.drain(..stored).map(|request| request.reply(Ok(Origin::Buffered))));
+        // A plain write will either succeed or say what is wrong.
+        // SAFETY: as above.
+        let write =
+            |request| unsafe { Transfer::new(request, Origin::Buffered, local.file(), extent.range.start, 1) }.run();
+        replies.extend(requests.drain(..).map(write));
     }
 
     fn copy(&mut self, now: Instant, replies: &mut Vec<Reply>) {
@@ -193,11 +231,13 @@ impl Channel for ExtentChannel<'_> {
         let second = now.duration_since(*EPOCH.get_or_init(|| now)).as_secs() as u32;
         // SAFETY: the caller's promise.
         requests.drain(..).for_each(|request| unsafe { self.route(request, second, replies) });
-        // The drive starts on what is waiting before the copies are made.
-        if self.is_full() {
+        // The drive starts on what is waiting before the copies are made. Otherwise a longer batch costs less.
+        let waiting = self.ring.iter().flatten().map(Ring::waiting).sum::<usize>();
+        if waiting >= if self.copies.is_empty() { BATCH } else { 1 } {
             self.collect(0, Duration::ZERO, replies);
         }
         self.copy(now, replies);
+        self.store(replies);
     }
 
     fn collect(&mut self, wanted: usize, patience: Duration, replies: &mut Vec<Reply>) {
