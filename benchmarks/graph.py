@@ -60,11 +60,11 @@ def search_and_components(rig: Rig) -> Result:
 
         return rig.time(load_and_run)
 
-    def ours(name: str, _: int) -> Sample:
+    def ours(name: str, route: str, _: int) -> Sample:
         opened = []
 
         def open_and_run() -> None:
-            volume = gs.Volume(path, device=rig.device, line=4096, cache=rig.scaled(1 << 30))
+            volume = gs.Volume(path, device=rig.device, route=route, line=4096, cache=rig.scaled(1 << 30))
             opened.append((volume, algorithms[name](example["kernels"](), volume.handle, volume.check)))
 
         sample = rig.time(open_and_run)
@@ -77,7 +77,8 @@ def search_and_components(rig: Rig) -> Result:
 
     contenders: dict[str, Contender] = {}
     for name in algorithms:
-        contenders |= {f"{PINNED}, {name}": partial(theirs, name), f"{US}, {name}": partial(ours, name)}
+        contenders |= {f"{PINNED}, {name}": partial(theirs, name), f"{US}, {name}": partial(ours, name, "auto")}
+    contenders["queued, components"] = partial(ours, "components", "buffered")
     # Compiles the kernels.
     in_turn(1, contenders)
     result = Result(in_turn(rig.rounds, contenders), len(pinned))

@@ -176,3 +176,12 @@ def test_a_profiler_sees_a_range_for_each_call(path):
     """
     ranges = in_new_process(path, code, NVTX_INJECTION64_PATH=tool).stdout.splitlines()
     assert ranges == ["push gpusluice read", "pop", "push gpusluice gather", "pop"]
+
+
+@pytest.mark.parametrize("load", [gs.load_npy, gs.checkpoint.load_file])
+def test_a_load_that_fails_at_its_header_is_a_failed_read(tmp_path, load):
+    (path := tmp_path / "cut.safetensors").write_bytes(b"123")
+    before = gs.stats()["failures"].get("bad-file", 0)
+    with pytest.raises(ValueError, match="cut"):
+        load(path, "cpu")
+    assert gs.stats()["failures"]["bad-file"] == before + 1

@@ -70,6 +70,7 @@ def test_a_scaler_and_clipping_treat_it_as_an_optimizer(file, rows, device, clip
             scaler = torch.amp.GradScaler(device)
             for ids, factor in zip(batches(range(4), device), [1, float("inf"), 1, 1], strict=True):
                 sgd.zero_grad()
+                optimizer.param_groups[0]["lr"] *= 0.9
                 scaler.scale(loss_of(embedding, ids) * factor).backward()
                 if clips:
                     parameters = optimizer.param_groups[0]["params"]

@@ -16,7 +16,7 @@ from kv.samples import blocks_of, flip, keys_of, present, put, python, sealed
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_one_damaged_block_of_a_hundred_is_absent_until_it_is_put_again(tmp_path, framework, is_async):
+def test_one_damaged_block_of_a_hundred_is_absent_until_it_is_put_again(tmp_path, framework, is_async, caplog):
     keys, out = keys_of(range(100)), framework.poisoned((100, 5000))
     with gs.KvStore(tmp_path, block_bytes=5000) as store:
         put(store, range(100))
@@ -25,6 +25,7 @@ def test_one_damaged_block_of_a_hundred_is_absent_until_it_is_put_again(tmp_path
         assert (found, store.longest_prefix(keys)) == ([number != 37 for number in range(100)], 37)
         assert same(out[38:], blocks_of(range(38, 100), 5000))
     assert store.stats()["damaged"] == 1
+    assert "1 damaged block" in caplog.text
     with gs.KvStore(tmp_path) as store:
         assert store.longest_prefix(keys) == 37
         put(store, range(100))

@@ -69,6 +69,20 @@ def test_saves_to_one_url_take_turns(s3):
         assert len(s3.names()) == 5
 
 
+def test_keys_that_may_not_delete_save_shards_once_and_then_get_an_error(s3):
+    with Mock() as relay:
+        relay.always = lambda request: (
+            request.answer(403)
+            if request.command == "DELETE" or "delete" in request.path.partition("?")[2]
+            else request.forward(s3.endpoint)
+        )
+        options = {"max_shard_size": "9MB", "storage_options": {"endpoint": relay.url}}
+        gs.checkpoint.save_file(state(1), s3.url, **options)
+        with pytest.raises(PermissionError, match="cannot remove it"):
+            gs.checkpoint.save_file(state(2), s3.url, **options)
+    assert same(gs.checkpoint.load_file(s3.url, "cpu"), state(1))
+
+
 def test_a_killed_saves_lock_is_taken_over_and_a_save_that_lost_its_lock_changes_nothing(s3):
     s3.put(lock := ".model.gpusluice-lock-0123456789ab", b"")
 

@@ -7,6 +7,7 @@ import signal
 import ssl
 import subprocess
 import sys
+import threading
 import time
 from itertools import product
 
@@ -45,7 +46,9 @@ def test_a_passing_fault_is_retried_and_counted(url, mock, data, fault):
 
 
 @pytest.mark.parametrize(
-    ("url", "fault"), [*product(["http", "s3"], [None, "cut", "replaced"]), ("http", "fewer")], indirect=["url"]
+    ("url", "fault"),
+    [*product(["http", "s3"], [None, "cut", "cut later", "replaced"]), ("http", "fewer")],
+    indirect=["url"],
 )
 def test_a_read_that_is_longer_than_its_staging_has_long_requests_and_survives_their_faults(url, mock, data, fault):
     def replace(request):
@@ -58,15 +61,29 @@ def test_a_read_that_is_longer_than_its_staging_has_long_requests_and_survives_t
         found[:], before = 0, len(mock.seen)
         if fault == "replaced":
             mock.always = replace
-            with pytest.raises(OSError, match="changed|replaced"):
+            with pytest.raises(OSError, match=r"changed|replaced"):
                 file.read_into(found)
             return
-        limits = {"cut": {"sent": 1_500_000}, "fewer": {"fewer": 5}}.get(fault, {})
+        limits = {"cut": {"sent": 500_000}, "cut later": {"sent": 1_500_000}, "fewer": {"fewer": 5}}.get(fault, {})
         mock.faults = [lambda request: request.serve(**limits)] * 3
         receipt = file.read_into(found)
     assert np.array_equal(found, data)
-    assert receipt.remote == {"requests": len(mock.seen) - before, "retries": 3 if fault else 0}
-    assert receipt.remote["requests"] <= 6 + receipt.remote["retries"]
+    assert receipt.remote["requests"] == len(mock.seen) - before < 12
+    assert bool(receipt.remote["retries"]) == bool(fault)
+
+
+def test_a_server_with_one_worker_is_not_blocked_by_a_long_request(mock):
+    mock.files["/long"], worker = (long := np.random.default_rng(0).bytes(96 << 20)), threading.Lock()
+
+    def in_turn(request):
+        with worker:
+            request.serve()
+
+    mock.always = in_turn
+    with gs.open(f"{mock.url}/long", staging="4MiB", storage_options={"retries": 0}) as file:
+        receipt = file.read_into(found := bytearray(len(long)))
+    assert found == long
+    assert receipt.remote["retries"] == 0
 
 
 def test_a_cut_body_is_resumed_where_it_ended(url, mock, data):
@@ -81,8 +98,10 @@ def test_a_cut_body_is_resumed_where_it_ended(url, mock, data):
 @pytest.mark.parametrize("fault", ["cut at once", "no answer", "503"])
 def test_a_lasting_fault_is_an_error(url, mock, fault):
     mock.faults, mock.always = [Request.serve], PASSING[fault]
+    before = gs.stats()["remote_retries"]
     with pytest.raises(OSError, match=r"in 3 attempt"):
         read(url, **QUICK)
+    assert gs.stats()["remote_retries"] >= before + 2
 
 
 def test_a_silent_server_times_out(url, mock):

@@ -96,7 +96,7 @@ GPUSLUICE_KERNEL(gpusluice_fetch_plainly, Batch, fetch_plainly)
 
 // The whole of a short gather, with no scratch. Each block checks every id itself, so none waits for another.
 GPUSLUICE_DEVICE void fetch_few(const Batch& batch, Place place) {
-    // These loads are on their way while the ids' are.
+    // The state is loaded first and without branches, so that its latency overlaps that of the ids.
     const State& state = *batch.volume.state;
     const bool is_plain = (state.mapping != nullptr) & ((state.sets == 0) | (batch.skips_cache != 0));
     bool has_bad_id = false;

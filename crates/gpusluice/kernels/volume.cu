@@ -6,8 +6,8 @@
 namespace gpusluice {
 namespace detail {
 
-// Finishes this lane's way if it is being prefetched, and writes it back if it has a dirty line below `end`, from `first` on.
-// False once the volume has halted.
+// Finishes this lane's way if it is being prefetched, and writes it back if its line is dirty and lies in [first, end). A dirty
+// line beyond that adds one to `later`. False once the volume has halted.
 GPUSLUICE_DEVICE bool settle_way(const State& state, Team team, u64 way, bool pending, u64 first, u64 end, u64& later) {
     for (Patience patience; team.any(pending);) {
         Hold hold{};
@@ -38,8 +38,8 @@ GPUSLUICE_DEVICE bool settle_way(const State& state, Team team, u64 way, bool pe
 
 // Scattered writes make Linux dirty and write the same large pages again and again, so lines go back a part of the volume at a time.
 constexpr u32 settle_parts = 64;
-// With fewer than one way in so many left, the passes over the cache would cost more than they gain.
-constexpr u32 ways_to_a_write = 32;
+// Each part takes a pass over the cache. So once under 1/32 of the ways are dirty, one pass takes all that are left.
+constexpr u32 few_dirty_divisor = 32;
 
 // Finishes prefetches and writes back dirty lines. A line whose write fails stays dirty.
 GPUSLUICE_DEVICE void settle(const Volume& volume, Place place) {
@@ -53,7 +53,7 @@ GPUSLUICE_DEVICE void settle(const Volume& volume, Place place) {
         }
         if (!team.any(later != 0)) return;
         first = end;
-        end = team.any(later * ways_to_a_write * place.grid_threads() > ways) ? end + part : no_line;
+        end = team.any(later * few_dirty_divisor * place.grid_threads() > ways) ? end + part : no_line;
     }
 }
 GPUSLUICE_KERNEL(gpusluice_volume_settle, Volume, settle)

@@ -2,6 +2,8 @@
 
 use crate::format::Contents;
 use crate::format::npy::NpyHeader;
+use crate::provenance::Operation;
+use crate::record::Recorder;
 use crate::{Buffer, Device, Error, ErrorKind, FileOptions, Location, ManyFiles, Memory, Mode, Receipt, Result};
 
 /// .npy files whose headers have been read and checked. None of them is kept open.
@@ -35,7 +37,9 @@ impl FileOptions {
             NpyHeader::read(&*source, contents.version()).map(|header| ((location, contents), header))
         };
         let named = |location: &Location| examine(location).map_err(|error: Error| error.on(location.name()));
-        let (files, headers) = self.for_each_file(&locations, |location| location, named)?.0.into_iter().unzip();
+        let found = self.for_each_file(&locations, |location| location, named);
+        let (files, headers) =
+            Recorder::new(&self.settings).count_failure(Operation::Read, found)?.0.into_iter().unzip();
         Ok(NpyFiles { options: self.clone(), files, headers })
     }
 }

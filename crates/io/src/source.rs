@@ -24,8 +24,8 @@ pub trait Source: Debug + Send + Sync {
     /// A way in for one thread. `at` is the version that the caller's reads expect.
     fn channel(&self, at: Version) -> io::Result<Box<dyn Channel + '_>>;
 
-    /// The same bytes, for one call that reads each of these stretches from its start to its end, if knowing that helps. The
-    /// stretches are in order.
+    /// A view of it for one call, which promises to read each of these sorted spans from its start to its end. None if the
+    /// source gains nothing by that.
     fn for_stretches(&self, _stretches: &[Range<u64>]) -> Option<Box<dyn Source>> {
         None
     }

@@ -2,7 +2,8 @@
 //!
 //! The limit doubles with each round trip for as long as requests wait for it and take no longer than they did when there
 //! were few. Once they take much longer, the link or the server is full, and it falls. Throttling halves it.
-//! A long GET counts only until its first request has been answered. After that it has a place of its own.
+//!
+//! A [long GET](crate::stretches) counts against that limit only for its first step. Long GETs also have a fixed limit of their own.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,7 +22,7 @@ const CROWDED: f64 = 4.0;
 const BETWEEN_HALVINGS: Duration = Duration::from_millis(200);
 /// The limit does not grow for this long after throttling.
 const AFTER_HALVING: Duration = Duration::from_secs(2);
-/// Where a request takes more seconds than this, the link is full, and long GETs would only add connections.
+/// Where a request takes longer than this, in seconds, the link is full, and long GETs would only add connections.
 const QUICK: f64 = 0.25;
 
 #[derive(Debug)]
@@ -57,9 +58,14 @@ impl Limiter {
         Self { free: Semaphore::new(limit), long_gets: Semaphore::new(MOST).into(), most, state }
     }
 
-    /// False where the program, or its limit on descriptors, has asked for few connections.
+    /// False where the program, or its limit on descriptors, has asked for few connections, or the server
+    /// cannot answer many at once.
     pub(crate) fn allows_long_gets(&self) -> bool {
-        self.most >= MOST
+        self.most >= MOST && !self.long_gets.is_closed()
+    }
+
+    pub(crate) fn stop_long_gets(&self) {
+        self.long_gets.close();
     }
 
     /// A place for a long GET that is read `bytes` at a time, if such requests have been quick.

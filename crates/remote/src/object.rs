@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +15,7 @@ use gpusluice_fork::{Mutex, PerProcess};
 use gpusluice_io::remote::{Address, Traffic};
 use object_store::path::Path;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit};
+use tokio::time::timeout;
 
 use crate::bucket::{Bucket, Cloud};
 use crate::connection::{Body, Connection, Identity, Tally, log_once};
@@ -26,6 +28,8 @@ use crate::web::WebFile;
 const HEAD_BYTES: u64 = 64 << 10;
 /// After this long, a server's keys and settings are looked for again.
 const SERVER_LIFE: Duration = Duration::from_secs(300);
+/// A server that keeps a step waiting this long may have all its workers held by long GETs, which wait for that step.
+const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 
 /// Where an object is. It holds no connection, so a forked child can use it.
 pub(crate) struct Place {
@@ -136,7 +140,7 @@ pub(crate) struct OpenGet {
     body: Body,
     /// Received, and not yet taken.
     held: Bytes,
-    /// Of the range that was asked for.
+    /// Where the body will end, in the object.
     end: u64,
     _place: Option<OwnedSemaphorePermit>,
 }
@@ -187,7 +191,16 @@ impl Object {
             let (end, _place) =
                 stretch_end.and_then(|end| Some((end, connection.limiter.admit_long_get(len)?))).unzip();
             let end = end.unwrap_or(range.end);
-            match self.place.get(&server, next.load(Relaxed)..end, Some(&self.identity)).await {
+            let mut answer = pin!(self.place.get(&server, next.load(Relaxed)..end, Some(&self.identity)));
+            let mut early = None;
+            if let Some(handovers) = &link.handovers {
+                early = timeout(BLOCKED_AFTER.min(connection.timeout / 2), &mut answer).await.ok();
+                if early.is_none() {
+                    connection.limiter.stop_long_gets();
+                    handovers.lock().clear();
+                }
+            }
+            match if let Some(early) = early { early } else { answer.await } {
                 Ok((identity, body)) if identity == self.identity => {
                     read(OpenGet { body, held: Bytes::new(), end, _place }).await
                 }
@@ -197,7 +210,8 @@ impl Object {
         };
         let anew = || connection.resuming((tally, len), attempt, || next.load(Relaxed));
         let earlier = match link.earlier {
-            Some(earlier) => earlier.await.ok(),
+            // Where the steps of two stretches have been joined, it ends too soon.
+            Some(earlier) => earlier.await.ok().filter(|get| get.end >= range.end),
             None => None,
         };
         let rest = match earlier {
@@ -211,7 +225,7 @@ impl Object {
                 result => result,
             },
         };
-        if let (Some(rest), Some((later, _))) = (rest?, link.later) {
+        if let (Some(rest), Some((later, _))) = (rest?.filter(|_| connection.limiter.allows_long_gets()), link.later) {
             _ = later.send(rest);
         }
         Ok(())

@@ -47,7 +47,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise TypeError(f"the table is open already, so it cannot take {', '.join(options)}")
         options.setdefault("mode", "r" if freeze else "r+")
         self.table: Table = Table(table, **options) if self._owns_table else table
-        self.freeze, self.lr, self.eps = freeze, lr, eps
+        self.freeze, self.eps = freeze, eps
+        self._group: dict[str, Any] = {"params": [], "lr": lr}
         self._sums: Table | None = None
         self._summed_ids = None
         try:
@@ -78,11 +79,20 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         """Updates the rows that have had gradients since the last step, in the table's cache, and forgets those."""
         if self.freeze:
             raise RuntimeError("the embedding is frozen; make it with freeze=False")
-        if not self._lookup.gradients or getattr(self, "found_inf", False):
-            self.zero_grad()
-            return
+        try:
+            if self._lookup.gradients and not getattr(self, "found_inf", False):
+                self._update(getattr(self, "grad_scale", None))
+        except BaseException:
+            # The scaler would leave its scale here, and multiply the next one by it.
+            for name in ("grad_scale", "found_inf"):
+                if hasattr(self, name):
+                    delattr(self, name)
+            raise
+        self.zero_grad()
+
+    def _update(self, scale: Any) -> None:
         ids, gradients = self._summed_gradients()
-        if (scale := getattr(self, "grad_scale", None)) is not None:
+        if scale is not None:
             gradients = gradients / scale.to(gradients.device)
         if self._sums is not None:
             sums = self._sums[ids] + gradients.square().mean(1).float()
@@ -96,14 +106,24 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             self._sums[ids] = sums
 
     @property
+    def lr(self) -> Any:
+        """The learning rate. It may be set here, or in `param_groups`."""
+        return self._group["lr"]
+
+    @lr.setter
+    def lr(self, rate: Any) -> None:
+        self._group["lr"] = rate
+
+    @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """For scaling and clipping: one tensor, whose `grad` has a row for each id since the last step."""
-        if not self._lookup.gradients:
-            return [{"params": []}]
-        _, gradients = self._summed_gradients()
-        rows = gradients.new_zeros(()).expand_as(gradients)
-        rows.grad = gradients
-        return [{"params": [rows]}]
+        """One group. After `backward` its "params" has one tensor, whose `grad` has a row for each id."""
+        self._group["params"].clear()
+        if self._lookup.gradients:
+            _, gradients = self._summed_gradients()
+            rows = gradients.new_zeros(()).expand_as(gradients)
+            rows.grad = gradients
+            self._group["params"].append(rows)
+        return [self._group]
 
     def _summed_gradients(self) -> tuple[Any, Any]:
         """Each id once, with the sum of its gradients in float32 or wider. The sums take the place of their parts."""
@@ -126,6 +146,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients, as an optimizer's does. `step` does so too."""
         self._lookup.gradients.clear()
+        self._group["params"].clear()
 
     def flush(self) -> None:
         """Makes the weights and the optimizer's state durable."""

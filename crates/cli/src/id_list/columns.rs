@@ -5,7 +5,7 @@ use std::iter::Peekable;
 use csv::{ReaderBuilder, StringRecord};
 use gpusluice::Result;
 
-use super::line::{Line, is_blank, without_comment};
+use super::line::{Line, is_blank, is_name_of_ids, without_comment};
 use super::number;
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
@@ -34,10 +34,17 @@ fn width(row: &StringRecord) -> usize {
     (0..before_comment).rfind(|&column| !row[column].chars().all(is_blank)).map_or(0, |last| last + 1)
 }
 
+/// Of `node_id`, `node id` and `nodeId` alike.
+fn last_word(name: &str) -> &str {
+    let word = name.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+    let lower_end = word.trim_end_matches(char::is_lowercase).trim_end_matches(char::is_uppercase).len();
+    &word[lower_end..]
+}
+
 fn column_of_ids(header: &StringRecord) -> Option<usize> {
-    let names: Vec<_> = header.iter().map(|name| without_comment(name).trim_matches(is_blank).to_lowercase()).collect();
-    let is_id = |name: &String| matches!(name.as_str(), "id" | "ids");
-    let is_rival = |name: &&String| ["id", "ids", "idx", "index", "row"].iter().any(|end| name.ends_with(end));
+    let names: Vec<_> = header.iter().map(|name| without_comment(name).trim_matches(is_blank)).collect();
+    let is_id = |name: &&str| is_name_of_ids(name);
+    let is_rival = |name: &&&str| ["id", "ids", "idx", "index", "row"].contains(&&*last_word(name).to_lowercase());
     match &names[..] {
         // pandas and R leave the column of row numbers without a name.
         [index, only] if index.is_empty() && !only.is_empty() => Some(1),

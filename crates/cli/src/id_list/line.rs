@@ -25,6 +25,10 @@ pub(super) fn ends_a_word(c: char) -> bool {
     is_delimiter(c) || matches!(c, ' ' | '\t' | '[' | ']' | '(' | ')' | '{' | '}')
 }
 
+pub(super) fn is_name_of_ids(cell: &str) -> bool {
+    ["id", "ids"].iter().any(|name| cell.trim_matches(|c| is_blank(c) || c == '"').eq_ignore_ascii_case(name))
+}
+
 pub(super) fn without_comment(line: &str) -> &str {
     let hash = line.find('#').filter(|&at| !FAILED_CELLS.iter().any(|cell| line[at..].starts_with(cell)));
     let line = &line[..hash.unwrap_or(line.len())];
@@ -51,7 +55,7 @@ impl<'a> Line<'a> {
         malformed(format!("line {}: {why}", self.number))
     }
 
-    /// Whether it is a title or names columns. Nothing in it may be an id, not even a mistyped one such as `l7`.
+    /// Whether it is a title or names columns. Unless a cell is `id`, nothing in it may be an id, not even a mistyped one such as `l7`.
     pub(super) fn is_header(&self) -> bool {
         let is_name = |word: &str| match word.find(|c: char| c.is_numeric()) {
             Some(digit) => word[..digit].chars().filter(|c| c.is_alphabetic()).count() > 1 || word == "V1",
@@ -60,7 +64,9 @@ impl<'a> Line<'a> {
         let mut words = self.text.split(|c| ends_a_word(c) || matches!(c, '"' | '\'' | ':' | '='));
         let closed = self.text.matches(['[', '(', '{']).count() == self.text.matches([']', ')', '}']).count();
         // pandas calls a column that has no name 0.
-        matches!(self.text, ",0" | "\t0") || (self.text.contains(char::is_alphabetic) && closed && words.all(is_name))
+        matches!(self.text, ",0" | "\t0")
+            || self.text.split(|c| is_delimiter(c) || c == '\t').any(is_name_of_ids)
+            || (self.text.contains(char::is_alphabetic) && closed && words.all(is_name))
     }
 
     /// The first part of it that may be one number with commas between its thousands.

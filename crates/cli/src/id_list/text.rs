@@ -83,7 +83,7 @@ impl<'a> Reader<'a> {
             }
             rest = &rest[used..];
         }
-        self.plain.add(Line { text: line.text.trim_matches(is_blank), ..line }, self.ids.len() - before);
+        self.plain.add(line, self.ids.len() - before);
         self.last = Some(line);
         Ok(self.ids.len() - before)
     }
@@ -142,6 +142,8 @@ struct Plain<'a> {
     several: Option<(Line<'a>, usize)>,
     /// How many lines have as many as that one.
     alike: u64,
+    /// The cells of the first line, empty ones included, and how many lines have as many.
+    cells: (usize, u64),
     /// How many lines end in a comma, and whether the last does.
     continued: (u64, bool),
     /// The first line that may have marks between thousands.
@@ -154,6 +156,12 @@ struct Plain<'a> {
 
 impl<'a> Plain<'a> {
     fn add(&mut self, line: Line<'a>, values: usize) {
+        let cells = 1 + line.text.matches(|c| is_delimiter(c) || c == '\t').count();
+        let (line, first) = (
+            Line { text: line.text.trim_matches(is_blank), ..line },
+            if self.lines == 0 { cells } else { self.cells.0 },
+        );
+        self.cells = (first, self.cells.1 + u64::from(cells == first));
         self.lines += 1;
         let continued = line.text.ends_with(',');
         self.continued = (self.continued.0 + u64::from(continued), continued);
@@ -179,10 +187,12 @@ impl<'a> Plain<'a> {
         if let Some(line) = self.grouped.filter(|line| self.lines > 1 || line.grouped_number().is_some()) {
             return Err(line.refuse_as_grouped("put the list in [brackets]"));
         }
-        if self.lines > 1 && self.alike == self.lines {
-            return Err(first.refuse(columns::several(values)));
+        match self.cells {
+            _ if self.lines == 1 => Ok(()),
+            _ if self.alike == self.lines => Err(first.refuse(columns::several(values))),
+            (cells @ 2.., lines) if lines == self.lines => Err(first.refuse(columns::several(cells))),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 

@@ -74,15 +74,20 @@ impl Checkpoint {
 
     /// [`Checkpoint::open`], with the route and the other settings of `options` but not its mode.
     pub fn open_with(location: impl Into<Location>, options: &FileOptions) -> Result<Self> {
-        match &location.into() {
+        let opened = match &location.into() {
             Location::Path(path) => Self::open_path(path, options),
             Location::Url(url) => Self::open_url(url, options),
-            other => Self::open_files(std::slice::from_ref(other), options),
-        }
+            other => Self::open_listed(std::slice::from_ref(other), options),
+        };
+        Recorder::new(&options.settings).count_failure(Operation::Read, opened)
     }
 
     /// Opens just these files, as one checkpoint. Of two tensors with one name, that of the later file counts.
     pub fn open_files(files: &[Location], options: &FileOptions) -> Result<Self> {
+        Recorder::new(&options.settings).count_failure(Operation::Read, Self::open_listed(files, options))
+    }
+
+    fn open_listed(files: &[Location], options: &FileOptions) -> Result<Self> {
         let first = files.first().ok_or_else(|| Error::invalid("the list of a checkpoint's files is empty"))?;
         let mut checkpoint = Self::empty(first.name(), options);
         checkpoint.add_all(&Vec::from_iter(files.iter().map(|file| (file.clone(), Wanted::Replacing))))?;

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use gpusluice_fork::Mutex;
 use gpusluice_io::remote::Entry;
 
+use crate::save::random_tag;
 use crate::{Error, Result, Settings, Url, interrupt};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -34,12 +35,12 @@ struct LockObject {
 }
 
 impl RemoteLock {
-    /// Waits until no other save holds a lock whose name starts as `stem`'s does. Also gives the folder's entries then.
+    /// Waits for its turn, and gives the lock with the folder's entries at that moment. Lock objects are named `stem-TAG`.
     pub(super) fn acquire(folder: &Url, stem: PathBuf, settings: &Settings) -> Result<(Self, Vec<Entry>)> {
         let prefix = format!("{}-", stem.file_name().unwrap_or_default().display());
+        let name = format!("{prefix}{}", random_tag());
         loop {
-            let tag = crate::save::random_tag();
-            let lock = Self::start(folder, format!("{prefix}{tag}"), settings)?;
+            let lock = Self::start(folder, name.clone(), settings)?;
             let entries = lock.object.list()?;
             let now = entries.iter().find(|entry| entry.name == lock.object.name).and_then(|entry| entry.written);
             let others = entries.iter().filter(|it| it.name.starts_with(&prefix) && it.name != lock.object.name);
@@ -48,8 +49,9 @@ impl RemoteLock {
                 others.into_iter().try_for_each(|other| folder.join(&other.name).remove(settings))?;
                 return Ok((lock, entries));
             }
-            drop(lock);
-            let chance = u64::from_str_radix(&tag, 16).unwrap_or(0);
+            // Saves that cannot remove their locks would wait for one another for ever.
+            lock.object.release()?;
+            let chance = u64::from_str_radix(&random_tag(), 16).unwrap_or(0);
             let until = Instant::now() + Duration::from_millis(PAUSE.start + chance % (PAUSE.end - PAUSE.start));
             interrupt::wait(|time| {
                 std::thread::sleep(time);
@@ -65,7 +67,7 @@ impl RemoteLock {
         object.write()?;
         let renew = move || {
             while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-                // One that another save has removed stays lost.
+                // The listing fails if another save has removed the lock, which must then not be written again.
                 if let is_released = object.is_released.lock()
                     && !*is_released
                 {
@@ -88,6 +90,11 @@ impl LockObject {
         self.folder.join(&self.name).write(&[], true, &self.settings)
     }
 
+    fn release(&self) -> Result<()> {
+        *self.is_released.lock() = true;
+        self.folder.join(&self.name).remove(&self.settings)
+    }
+
     /// The folder's entries, if this is among them.
     fn list(&self) -> Result<Vec<Entry>> {
         let entries = self.folder.list(&self.settings)?;
@@ -99,9 +106,6 @@ impl LockObject {
 impl Drop for RemoteLock {
     /// An object that stays makes the next save wait for the lease, so its removal is tried twice.
     fn drop(&mut self) {
-        let LockObject { folder, name, settings, is_released } = &*self.object;
-        *is_released.lock() = true;
-        let remove = || folder.join(name).remove(settings);
-        _ = interrupt::shielded(|| remove().or_else(|_| remove()));
+        _ = interrupt::shielded(|| self.object.release().or_else(|_| self.object.release()));
     }
 }

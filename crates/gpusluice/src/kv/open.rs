@@ -289,7 +289,16 @@ impl OpenStore {
                 _ => state.mark_verified(number),
             }
         }
-        state.stats.damaged += self.forget(state, wrong.iter().copied())?;
+        self.forget_damaged(state, wrong.iter().copied())
+    }
+
+    /// The first damage that this opener finds is logged.
+    fn forget_damaged(&self, state: &mut State, numbers: impl Iterator<Item = Number> + Clone) -> Result<()> {
+        let count = self.forget(state, numbers)?;
+        if count > 0 && state.stats.damaged == 0 {
+            tracing::warn!(target: "gpusluice", "a KvStore has dropped {count} damaged block(s); its stats() count any more");
+        }
+        state.stats.damaged += count;
         Ok(())
     }
 
@@ -305,8 +314,7 @@ impl OpenStore {
             }
         } else if let (ErrorKind::PastEnd { .. }, Ok(ends)) = (error.kind(), self.disk.folders.ends()) {
             let (len, step) = (state.directory.len(), ends.len());
-            state.stats.damaged +=
-                self.forget(state, ends.into_iter().flat_map(|end| (end..len).step_by(step))).unwrap_or(0);
+            _ = self.forget_damaged(state, ends.into_iter().flat_map(|end| (end..len).step_by(step)));
         }
         if state.failed.len().is_power_of_two() {
             state.failed.retain(|earlier| !earlier.promise.was_reported());

@@ -30,7 +30,8 @@ use order::{PLACE, SCAN, SIFT, VALIDATE};
 const MOST_IDS: u64 = 4 << 20;
 /// For a gather below this, four more launches cost more than ordering gains.
 const WORTH_ORDERING: u64 = 4096;
-/// So many rows, of so many bytes in all, come out of a mapping in about the time of a hit, and in half that of a miss (G4).
+/// A gather within both limits reads a mapping directly. That is about as quick as hitting the cache, and twice as quick as
+/// filling it (G4).
 const UNCACHED_ROWS: u64 = 256;
 const UNCACHED_BYTES: u64 = 128 << 10;
 /// Finer buckets cost more to scan than they gain.
@@ -147,7 +148,7 @@ pub(super) fn scratch_bytes(count: u64) -> u64 {
 pub(super) struct Rows {
     parameters: Parameters,
     _first_rows: Memory,
-    /// From then on no gather passes the cache by, since prefetched rows must not be fetched again.
+    /// After a prefetch every gather uses the cache, since prefetched rows must not be fetched again.
     has_prefetched: AtomicBool,
 }
 

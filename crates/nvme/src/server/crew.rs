@@ -36,6 +36,10 @@ impl Crew {
         self.roll.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(super) fn most(&self) -> usize {
+        self.most
+    }
+
     pub(super) fn active(&self) -> usize {
         self.active.load(Relaxed)
     }

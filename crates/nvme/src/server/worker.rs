@@ -61,12 +61,14 @@ struct Look {
     active: usize,
     busy: Duration,
     commands: usize,
+    /// Those that storage answered later.
+    from_storage: usize,
     saw_storage: bool,
 }
 
 impl Look {
     fn new(active: usize) -> Self {
-        Self { since: Instant::now(), active, busy: Duration::ZERO, commands: 0, saw_storage: false }
+        Self { since: Instant::now(), active, busy: Duration::ZERO, commands: 0, from_storage: 0, saw_storage: false }
     }
 }
 
@@ -145,6 +147,7 @@ impl<'a> Worker<'a> {
 
     fn collect(&mut self, patience: Duration) -> usize {
         self.channel.collect(1, patience, &mut self.replies);
+        self.look.from_storage += self.replies.len();
         self.post()
     }
 
@@ -181,7 +184,9 @@ impl<'a> Worker<'a> {
             let is_last = self.place + 1 == active && active > 1;
             let wanted = match load {
                 // One slow command gains nothing from more threads.
-                0.85.. if look.commands > 1 => active * 2,
+                0.85.. if look.commands > 1 && 2 * look.from_storage <= look.commands => active * 2,
+                // Linux needs about as many cores to complete the requests (A2). These looks are long, so a step is too.
+                0.85.. if look.commands > 1 => (active * 4).min(self.shared.crew.most() / 2 + 1).max(active),
                 _ if age < LOOK_BEFORE_LEAVING && (is_last || look.commands == 0) => return,
                 ..0.05 if is_last => active / 2,
                 ..0.5 if is_last => active - 1,

@@ -115,7 +115,10 @@ impl Reader for Topology {
         let past_root = with(&["PHB", "NODE"]).map(|gpus| format!("No network card shares a PCIe switch with {gpus}."));
         let far = with(&["SYS", "SOC"]).map(|gpus| format!("Every network card is on another NUMA node than {gpus}."));
         findings.extend(past_root.and_then(|message| cite("no-shared-root-port", message)));
-        findings.extend(far.and_then(|message| cite("remote-numa-node", message)));
+        findings.extend(far.and_then(|message| cite("remote-numa-node", message)).map(|finding| crate::Finding {
+            fix: "For storage over the network, use a GPU on a card's node.".into(),
+            ..finding
+        }));
         let cards = self.columns.iter().filter(|name| !is_numbered(name, "GPU")).count();
         let facts = json!({"gpu_count": gpus.len(), "network_card_count": cards, "gpus": gpus});
         Explanation { kind: Kind::Topology, route: ProvenRoute::Unproven, findings, facts }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::thresholds::{MOST_STRETCH_STEPS, STEP_BYTES};
 use crate::memory::Piece;
 
-/// `pieces` in that order, and their stretches in the file's, with at most `at_once` of those unfinished at a time. None if
-/// the pieces, which are sorted, are too few or have too many gaps.
+/// Gives the reordered `pieces`, and the stretches sorted by offset. At most `at_once` stretches are unfinished at a time. None
+/// if the pieces are too few or have too many gaps.
 pub(super) fn side_by_side(pieces: &[Piece], at_once: usize) -> Option<(Vec<Piece>, Vec<Range<u64>>)> {
     let mut cut: Vec<_> = pieces.iter().flat_map(|piece| piece.cut(STEP_BYTES)).collect();
     cut.sort_by_key(|piece| piece.file);

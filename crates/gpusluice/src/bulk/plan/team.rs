@@ -92,7 +92,7 @@ pub(in crate::bulk) fn work_of<'a>(
         && is_read
         && !is_fed
     {
-        // A call may get only seven eighths of the slots that it asks for.
+        // The pool keeps some slots for other calls, and a stretch without a slot would stand idle.
         let at_once = share_of(geometry.depth).min(own_slots as usize) * (SLOT_BYTES / STEP_BYTES) as usize * 7 / 8;
         if let Some((in_turn, found)) = stretches::side_by_side(&pieces, at_once) {
             (pieces, stretches) = (in_turn.into(), found);

@@ -122,9 +122,9 @@ pub(super) fn by_channel(
         *sum = sum.combine(channel.traffic(), u64::saturating_add);
         tally
     });
-    tally?.enter(route, work, recording);
     if route == Route::Remote {
         recording.add_traffic(traffic.into_inner());
     }
+    tally?.enter(route, work, recording);
     Ok(())
 }

@@ -27,7 +27,7 @@ pub(super) struct Regions {
     region_shift: u32,
     /// A `Presence` for the region as a whole, under the second at which it expires. Zero has not been asked.
     regions: Vec<AtomicU32>,
-    /// How often each has been written. A count is halved whenever its region's answer is renewed.
+    /// How often each has been written. A count is halved each time that its region's residency is checked.
     writes: Vec<AtomicU8>,
 }
 

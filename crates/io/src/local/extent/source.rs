@@ -231,7 +231,7 @@ impl Channel for ExtentChannel<'_> {
         let second = now.duration_since(*EPOCH.get_or_init(|| now)).as_secs() as u32;
         // SAFETY: the caller's promise.
         requests.drain(..).for_each(|request| unsafe { self.route(request, second, replies) });
-        // The drive starts on what is waiting before the copies are made. Otherwise a longer batch costs less.
+        // The drive starts on what is waiting before the copies are made. With no copies, a few requests wait for more.
         let waiting = self.ring.iter().flatten().map(Ring::waiting).sum::<usize>();
         if waiting >= if self.copies.is_empty() { BATCH } else { 1 } {
             self.collect(0, Duration::ZERO, replies);

@@ -1,8 +1,8 @@
 //! Small writes through a mapping, for regions that take many of them.
 //!
 //! `pwrite` holds the file's lock while it walks every block of a large page, so all threads together make about 200,000
-//! calls a second (E1). Stores run side by side. One dirties its whole page, of up to 2 MiB, which is why few writes do not
-//! come this way.
+//! calls a second (E1). Stores run side by side. One dirties its whole page, of up to 2 MiB, so a region with only a few
+//! writes uses `pwrite`.
 
 use std::fs::File;
 use std::ops::Range;
