@@ -116,7 +116,7 @@ impl Reader for Topology {
         let far = with(&["SYS", "SOC"]).map(|gpus| format!("Every network card is on another NUMA node than {gpus}."));
         findings.extend(past_root.and_then(|message| cite("no-shared-root-port", message)));
         findings.extend(far.and_then(|message| cite("remote-numa-node", message)).map(|finding| crate::Finding {
-            fix: "For storage over the network, use a GPU on a card's node.".into(),
+            fix: "For storage over the network, use a GPU on a card's node.",
             ..finding
         }));
         let cards = self.columns.iter().filter(|name| !is_numbered(name, "GPU")).count();
