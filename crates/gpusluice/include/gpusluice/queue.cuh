@@ -93,6 +93,17 @@ GPUSLUICE_DEVICE void ring(const State& state, const Queue& queue, bool has_head
     store_release_system(queue.tail_doorbell, tail);
 }
 
+// The completion ring's head, once it shows room for `count` commands after `tail`. Their credits prove that the room is
+// there, but with no fence between them a returned credit can be seen before the head that was stored earlier. A controller
+// that was told the old head would wait for room for ever.
+GPUSLUICE_DEVICE u32 head_with_room(const State& state, const Queue& queue, u32 tail, u32 count) {
+    // After a controller has made up completions no head will do, and the wait for the answer then meets its deadline.
+    for (u32 looks = 1u << 22;; --looks) {
+        const u32 head = Cursor::index(load_guard(&queue.completed));
+        if (wrapped(state, tail + state.depth - head) + count < state.depth || looks == 0) return head;
+    }
+}
+
 // Writes a command for each lane that has a slot, and rings once. `way` is for the Slot.
 GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 opcode, u64 line, u32 way) {
     Queue& queue = state.queues[credit.queue];
@@ -115,7 +126,7 @@ GPUSLUICE_DEVICE bool submit(const State& state, Team team, Credit credit, u32 o
         if (!patience.wait(state, team, 64)) return false;
     }
     team.sync();
-    const u32 head = Cursor::index(team.leads() ? load_guard(&queue.completed) : 0);
+    const u32 head = team.leads() ? head_with_room(state, queue, Cursor::index(cursor), count_bits(senders)) : 0;
     // Four lanes write each command, so that whole commands cross the link.
     const u32 quarters = 4 * count_bits(senders);
     GPUSLUICE_NO_UNROLL
