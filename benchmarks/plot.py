@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="such as docs/headline.svg")
     arguments = parser.parse_args()
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 5.2), layout="constrained")
     charts[arguments.chart](axes, arguments.source)
     figure.savefig(arguments.out, metadata={"Date": None} if arguments.out.suffix == ".svg" else None)
 
