@@ -45,7 +45,7 @@ def test_a_volume_that_is_never_closed_is_written_back_at_exit(tmp_path):
 
 
 def test_a_full_grid_with_no_cache_never_stalls_its_queues(path):
-    """Whether a head is seen late depends on where the queues lie in GPU memory, so several volumes are tried."""
+    """A stall shows in only some volumes, and on only some hosts, so several are tried."""
     for seed in range(12):
         with gs.Volume(path, device="cuda", route="buffered", cache=0, deadline=10) as volume:
             assert volume._volume.probe("random", 500_000, 512, seed, None).routes.keys() == {"buffered"}

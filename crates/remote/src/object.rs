@@ -21,7 +21,7 @@ use crate::bucket::{Bucket, Cloud};
 use crate::connection::{Body, Connection, Identity, Tally, log_once};
 use crate::failure::{Failure, Result};
 use crate::options::Options;
-use crate::stretches::Link;
+use crate::stretches::{Handovers, Link};
 use crate::web::WebFile;
 
 /// Opening an object reads this much of it, which is most formats' header.
@@ -191,16 +191,12 @@ impl Object {
             let (end, _place) =
                 stretch_end.and_then(|end| Some((end, connection.limiter.admit_long_get(len)?))).unzip();
             let end = end.unwrap_or(range.end);
-            let mut answer = pin!(self.place.get(&server, next.load(Relaxed)..end, Some(&self.identity)));
-            let mut early = None;
-            if let Some(handovers) = &link.handovers {
-                early = timeout(BLOCKED_AFTER.min(connection.timeout / 2), &mut answer).await.ok();
-                if early.is_none() {
-                    connection.limiter.stop_long_gets();
-                    handovers.lock().clear();
-                }
-            }
-            match if let Some(early) = early { early } else { answer.await } {
+            let answer = self.place.get(&server, next.load(Relaxed)..end, Some(&self.identity));
+            let answer = match &link.handovers {
+                Some(handovers) => unblocking(answer, connection, handovers).await,
+                None => answer.await,
+            };
+            match answer {
                 Ok((identity, body)) if identity == self.identity => {
                     read(OpenGet { body, held: Bytes::new(), end, _place }).await
                 }
@@ -230,6 +226,17 @@ impl Object {
         }
         Ok(())
     }
+}
+
+/// Waits for a step's `answer`. If that is late it gives up the long GETs, which frees the server's workers, and waits on.
+async fn unblocking<T>(answer: impl Future<Output = T>, connection: &Connection, handovers: &Handovers) -> T {
+    let mut answer = pin!(answer);
+    if let Ok(answer) = timeout(BLOCKED_AFTER.min(connection.timeout / 2), &mut answer).await {
+        return answer;
+    }
+    connection.limiter.stop_long_gets();
+    handovers.lock().clear();
+    answer.await
 }
 
 impl OpenGet {

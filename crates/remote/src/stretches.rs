@@ -13,7 +13,7 @@ use tokio::sync::oneshot::{self, Receiver, Sender};
 use crate::object::OpenGet;
 
 /// Where each stretch's next step will find its GET, by the offset of that step.
-type Handovers = Mutex<HashMap<u64, Receiver<OpenGet>>>;
+pub(crate) type Handovers = Mutex<HashMap<u64, Receiver<OpenGet>>>;
 
 pub(crate) struct Stretches {
     /// In order.

@@ -34,7 +34,7 @@ fn width(row: &StringRecord) -> usize {
     (0..before_comment).rfind(|&column| !row[column].chars().all(is_blank)).map_or(0, |last| last + 1)
 }
 
-/// Of `node_id`, `node id` and `nodeId` alike.
+/// A word starts after any mark or at a capital, so `node_id` and `node id` give `id`, and `nodeId` gives `Id`.
 fn last_word(name: &str) -> &str {
     let word = name.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
     let lower_end = word.trim_end_matches(char::is_lowercase).trim_end_matches(char::is_uppercase).len();

@@ -25,6 +25,10 @@ pub(super) fn ends_a_word(c: char) -> bool {
     is_delimiter(c) || matches!(c, ' ' | '\t' | '[' | ']' | '(' | ')' | '{' | '}')
 }
 
+pub(super) fn separates_cells(c: char) -> bool {
+    is_delimiter(c) || c == '\t'
+}
+
 pub(super) fn is_name_of_ids(cell: &str) -> bool {
     ["id", "ids"].iter().any(|name| cell.trim_matches(|c| is_blank(c) || c == '"').eq_ignore_ascii_case(name))
 }
@@ -65,7 +69,7 @@ impl<'a> Line<'a> {
         let closed = self.text.matches(['[', '(', '{']).count() == self.text.matches([']', ')', '}']).count();
         // pandas calls a column that has no name 0.
         matches!(self.text, ",0" | "\t0")
-            || self.text.split(|c| is_delimiter(c) || c == '\t').any(is_name_of_ids)
+            || self.text.split(separates_cells).any(is_name_of_ids)
             || (self.text.contains(char::is_alphabetic) && closed && words.all(is_name))
     }
 

@@ -4,7 +4,7 @@ use gpusluice::Result;
 use gpusluice::npy_header::{MAX_DIMENSIONS, quoted};
 use gpusluice::provenance::text::with_plain_line_ends;
 
-use super::line::{Line, ends_a_word, is_blank, is_delimiter};
+use super::line::{Line, ends_a_word, is_blank, is_delimiter, separates_cells};
 use super::{IdList, columns, number};
 
 /// What Python prints around values, as in `tensor([3, 5])` and `np.int64(3)`.
@@ -156,12 +156,12 @@ struct Plain<'a> {
 
 impl<'a> Plain<'a> {
     fn add(&mut self, line: Line<'a>, values: usize) {
-        let cells = 1 + line.text.matches(|c| is_delimiter(c) || c == '\t').count();
-        let (line, first) = (
-            Line { text: line.text.trim_matches(is_blank), ..line },
-            if self.lines == 0 { cells } else { self.cells.0 },
-        );
-        self.cells = (first, self.cells.1 + u64::from(cells == first));
+        let cells = 1 + line.text.matches(separates_cells).count();
+        if self.lines == 0 {
+            self.cells.0 = cells;
+        }
+        self.cells.1 += u64::from(cells == self.cells.0);
+        let line = Line { text: line.text.trim_matches(is_blank), ..line };
         self.lines += 1;
         let continued = line.text.ends_with(',');
         self.continued = (self.continued.0 + u64::from(continued), continued);

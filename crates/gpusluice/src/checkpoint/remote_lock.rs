@@ -67,12 +67,7 @@ impl RemoteLock {
         object.write()?;
         let renew = move || {
             while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-                // The listing fails if another save has removed the lock, which must then not be written again.
-                if let is_released = object.is_released.lock()
-                    && !*is_released
-                {
-                    _ = object.list().and_then(|_| object.write());
-                }
+                _ = object.renew();
             }
         };
         gpusluice_device::spawn_work(renew).map_err(|error| Error::io("start a thread", error))?;
@@ -88,6 +83,12 @@ impl RemoteLock {
 impl LockObject {
     fn write(&self) -> Result<()> {
         self.folder.join(&self.name).write(&[], true, &self.settings)
+    }
+
+    fn renew(&self) -> Result<()> {
+        let is_released = self.is_released.lock();
+        // The listing fails if another save has removed the lock, which must then not be written again.
+        if *is_released { Ok(()) } else { self.list().and_then(|_| self.write()) }
     }
 
     fn release(&self) -> Result<()> {

@@ -185,7 +185,7 @@ impl<'a> Worker<'a> {
             let wanted = match load {
                 // One slow command gains nothing from more threads.
                 0.85.. if look.commands > 1 && 2 * look.from_storage <= look.commands => active * 2,
-                // Linux needs about as many cores to complete the requests (A2). These looks are long, so a step is too.
+                // Drive-bound load is judged seldom, so grow faster. Leave half of the cores to Linux's completions (A2).
                 0.85.. if look.commands > 1 => (active * 4).min(self.shared.crew.most() / 2 + 1).max(active),
                 _ if age < LOOK_BEFORE_LEAVING && (is_last || look.commands == 0) => return,
                 ..0.05 if is_last => active / 2,

@@ -8,7 +8,7 @@ use crate::memory::Piece;
 
 /// Gives the reordered `pieces`, and the stretches sorted by offset. At most `at_once` stretches are unfinished at a time. None
 /// if the pieces are too few or have too many gaps.
-pub(super) fn side_by_side(pieces: &[Piece], at_once: usize) -> Option<(Vec<Piece>, Vec<Range<u64>>)> {
+pub(super) fn interleave(pieces: &[Piece], at_once: usize) -> Option<(Vec<Piece>, Vec<Range<u64>>)> {
     let mut cut: Vec<_> = pieces.iter().flat_map(|piece| piece.cut(STEP_BYTES)).collect();
     cut.sort_by_key(|piece| piece.file);
     let steps: Vec<_> = cut.chunk_by(|one, next| one.file / STEP_BYTES == next.file / STEP_BYTES).collect();
@@ -54,10 +54,10 @@ mod tests {
 
     #[test]
     fn stretches_take_turns_and_span_no_gap() {
-        let (pieces, stretches) = side_by_side(&[piece(0..4), piece(4..5), piece(7..10)], 3).unwrap();
+        let (pieces, stretches) = interleave(&[piece(0..4), piece(4..5), piece(7..10)], 3).unwrap();
         assert_eq!(pieces, [0, 3, 8, 1, 4, 9, 2, 7].map(|step| piece(step..step + 1)));
         assert_eq!(stretches, [0..3, 3..5, 7..8, 8..10].map(|steps| piece(steps.clone()).file..piece(steps).end()));
-        assert_eq!(side_by_side(&[piece(0..3)], 3), None);
-        assert_eq!(side_by_side(&[0, 2, 4, 6].map(|step| piece(step..step + 1)), 2), None);
+        assert_eq!(interleave(&[piece(0..3)], 3), None);
+        assert_eq!(interleave(&[0, 2, 4, 6].map(|step| piece(step..step + 1)), 2), None);
     }
 }

@@ -94,7 +94,7 @@ pub(in crate::bulk) fn work_of<'a>(
     {
         // The pool keeps some slots for other calls, and a stretch without a slot would stand idle.
         let at_once = share_of(geometry.depth).min(own_slots as usize) * (SLOT_BYTES / STEP_BYTES) as usize * 7 / 8;
-        if let Some((in_turn, found)) = stretches::side_by_side(&pieces, at_once) {
+        if let Some((in_turn, found)) = stretches::interleave(&pieces, at_once) {
             (pieces, stretches) = (in_turn.into(), found);
         }
     }
@@ -102,6 +102,7 @@ pub(in crate::bulk) fn work_of<'a>(
         Method::Mapped => Tasks::mapped(pieces, facts.chunk_bytes()),
         Method::Direct { .. } => Tasks::staged(pieces, facts.direct_block().unwrap_or(1), SLOT_BYTES, MAILBOX_DEPTH),
         Method::Channel(geometry) => {
+            // Tasks are made small so that every slot has one. Interleaved stretches fill the slots anyway.
             let slots = if stretches.is_empty() { geometry.depth.max(1) } else { 1 };
             Tasks::staged(pieces, 1, geometry.request_bytes.min(SLOT_BYTES), slots)
         }
@@ -129,7 +130,7 @@ pub(in crate::bulk) fn work_of<'a>(
         Method::Buffered { is_resident } => {
             let workers = match part.direction {
                 // The program's threads must go on launching kernels, and those lose time with the copies' rate (O1).
-                Direction::Read if context.is_background() => (threads() * 7).div_ceil(16),
+                Direction::Read if context.is_background() => (threads() * BACKGROUND_WORKERS).div_ceil(MOST_WORKERS),
                 _ if tasks.count() == 1 => 1,
                 Direction::Read => threads(),
                 // Mountpoint for S3 and its like refuse a write that is out of order.

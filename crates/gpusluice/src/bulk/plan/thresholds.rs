@@ -61,6 +61,8 @@ pub(crate) const URLS_AT_ONCE: usize = 64;
 pub(super) const STEP_BYTES: u64 = crate::memory::SLOT_BYTES / 2;
 /// Longer stretches would leave a slow connection busy long after the others (R1).
 pub(super) const MOST_STRETCH_STEPS: usize = 32;
+/// The workers of a background read, where a blocking one has all 16. With fewer cores it takes the same share (O1, K3).
+pub(super) const BACKGROUND_WORKERS: usize = 7;
 /// The slots of a background job's worker. The more there are, the more kernels are launched together (O1).
 pub(super) const BACKGROUND_SLOTS: usize = 4;
 /// A background job copies out of pinned chunks only if its pieces are this long, since no kernel is then needed (O1).

@@ -99,6 +99,15 @@ impl Extent {
         }
     }
 
+    /// Serves a request that a mapping could not, with plain system calls.
+    ///
+    /// # Safety
+    /// Its memory is valid.
+    unsafe fn run_plainly(&self, file: &LocalFile, request: Request) -> Reply {
+        // SAFETY: the caller's promise.
+        unsafe { Transfer::new(request, Origin::Buffered, file.file(), self.range.start, 1) }.run()
+    }
+
     /// A page that is written both ways can lose the direct write, so the extent's partial pages are always buffered.
     fn can_write_directly(&self, direct: &Direct, range: &Range<u64>) -> bool {
         let (extent, page) = (&self.range, page_bytes());
@@ -197,9 +206,7 @@ impl ExtentChannel<'_> {
         replies.extend(requests.drain(..stored).map(|request| request.reply(Ok(Origin::Buffered))));
         // A plain write will either succeed or say what is wrong.
         // SAFETY: as above.
-        let write =
-            |request| unsafe { Transfer::new(request, Origin::Buffered, local.file(), extent.range.start, 1) }.run();
-        replies.extend(requests.drain(..).map(write));
+        replies.extend(requests.drain(..).map(|request| unsafe { extent.run_plainly(local, request) }));
     }
 
     fn copy(&mut self, now: Instant, replies: &mut Vec<Reply>) {
@@ -218,7 +225,7 @@ impl ExtentChannel<'_> {
             } else {
                 // The copy may have read zeros. A read will either succeed or say what is wrong.
                 // SAFETY: as above.
-                unsafe { Transfer::new(request, Origin::Buffered, local.file(), extent.range.start, 1) }.run()
+                unsafe { extent.run_plainly(local, request) }
             });
         }
     }
