@@ -45,7 +45,7 @@ impl File {
             .filter(|&number| !facts.is_pinned(number))
             .filter(|&number| facts.share(facts.span_of(number)).is_some_and(|it| it.resident >= RESIDENT_ENOUGH))
             .for_each(|number| {
-                _ = open.chunks.pin(local.file(), (device, number), version, (false, MayCallCuda::as_caller()))
+                _ = open.chunks.pin(local, (device, number), version, (false, MayCallCuda::as_caller()))
             });
     }
 

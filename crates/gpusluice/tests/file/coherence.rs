@@ -4,12 +4,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpusluice::{Device, ErrorKind, Memory, Route, RouteRequest, Stream};
-use gpusluice_io::local::{Direct, write_all_at};
+use gpusluice::{Device, ErrorKind, Location, Memory, Route, RouteRequest, Stream};
+use gpusluice_io::Source;
+use gpusluice_io::local::{Direct, LocalFile, write_all_at};
 
 use crate::fixture::{MIB, Sample, assert_same, devices, noise, turn};
 use crate::injection::forbidding;
-use crate::{legs, on_few_cores, open, range, routes};
+use crate::{by, legs, on_few_cores, open, range, routes};
 
 /// Writes around the page cache, and around this library.
 fn overwrite_directly(sample: &Sample, bytes: &[u8]) {
@@ -42,6 +43,39 @@ fn a_mapped_read_sees_every_kind_of_change() {
             file.read_into(&memory, 0).unwrap();
             assert_same(&memory.to_vec().unwrap(), &bytes);
         }
+    }
+}
+
+/// Linux stamps a write's start. Only a GPU keeps the pages from before its end, so the version is checked too.
+#[test]
+fn pages_that_were_pinned_during_a_long_direct_write_are_not_used_after_it() {
+    let (_turn, sample) = (turn(), Sample::new(128 * MIB));
+    if !sample.has_direct_io() {
+        return;
+    }
+    let (mut seeds, last) = (1..40, 127 * MIB);
+    for device in devices() {
+        let local = Arc::new(LocalFile::new(sample.plain(), false).unwrap());
+        let file = by(RouteRequest::Mapped).open(Location::Source("sample".into(), local.clone())).unwrap();
+        let memory = Memory::new(device, MIB).unwrap();
+        let tail = || file.read_into(&memory, last as u64).map(|_| memory.to_vec().unwrap()).unwrap();
+        // Gives a version from the middle of a write, unless this thread was too late for that.
+        let race = |seed| {
+            let (bytes, old, before) = (noise(128 * MIB, seed), tail(), local.version().unwrap());
+            let during = std::thread::scope(|scope| {
+                let writer = scope.spawn(|| overwrite_directly(&sample, &bytes));
+                while local.version().unwrap() == before && !writer.is_finished() {}
+                let during = Some(local.version().unwrap()).filter(|_| tail() == old);
+                while !writer.is_finished() {
+                    tail();
+                }
+                during
+            });
+            assert_same(&tail(), &bytes[last..]);
+            during
+        };
+        let during = seeds.find_map(race).unwrap();
+        assert_ne!(local.version().unwrap(), during);
     }
 }
 

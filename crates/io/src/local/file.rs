@@ -8,8 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use gpusluice_fork::Process;
+use gpusluice_fork::{Mutex, Process};
 
+use super::events::Subscription;
 use super::inode::InodeState;
 use super::residency::{FUSE, is_memory_kind, kind_of};
 use super::{DescriptorChannel, Direct, Inode, Residency, Share, Stamp, check_close, length_of, link_to};
@@ -28,6 +29,8 @@ pub struct LocalFile {
     was_written: AtomicBool,
     residency: OnceLock<Residency>,
     direct: OnceLock<Result<Direct, (io::ErrorKind, String)>>,
+    /// Its events, and how often they have told of a write.
+    events: OnceLock<Option<Mutex<(Subscription, u64)>>>,
 }
 
 impl LocalFile {
@@ -41,6 +44,7 @@ impl LocalFile {
             was_written: AtomicBool::new(false),
             residency: OnceLock::new(),
             direct: OnceLock::new(),
+            events: OnceLock::new(),
             file,
         })
     }
@@ -111,6 +115,19 @@ impl LocalFile {
         known.as_ref().map_err(|(kind, why)| io::Error::new(*kind, why.clone()))
     }
 
+    /// From now on the end of another process's write also gives a new version. Linux stamps only a write's start, so
+    /// pages that are pinned during a long direct write would otherwise pass for current after it.
+    pub fn notice_ends_of_writes(&self) {
+        self.events.get_or_init(|| Subscription::new(&self.file).map(|events| Mutex::new((events, 0))));
+    }
+
+    fn writes_noticed(&self) -> u64 {
+        let Some(Some(events)) = self.events.get() else { return 0 };
+        let (events, count) = &mut *events.lock();
+        *count += u64::from(events.take().is_none_or(|events| events.written));
+        *count
+    }
+
     /// Runs `change`, which alters the file, so that no version from before or during it is ever seen again.
     pub fn changing<T>(&self, change: impl FnOnce() -> T) -> T {
         self.was_written.store(true, Relaxed);
@@ -143,7 +160,7 @@ impl Source for LocalFile {
     /// It also differs after a change of mode or name. A pinned mapping may be used only at the version at which it was
     /// made: it holds pages, not the file, and goes on showing them after a direct write or a truncation.
     fn version(&self) -> io::Result<Version> {
-        let (changes, stamp) = (self.state.changes.load(SeqCst), Stamp::of(&self.file)?);
+        let (changes, stamp) = (self.state.changes.load(SeqCst) + self.writes_noticed(), Stamp::of(&self.file)?);
         let tag = u128::from(changes) << 64 | u128::from(stamp.changed.as_nanos() as u64);
         Ok(Version { len: stamp.len, tag, is_settled: stamp.is_settled() })
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use gpusluice_device::{Deferred, Device, release_retired};
 use gpusluice_fork::{Mutex, RwLock};
 use gpusluice_io::Version;
+use gpusluice_io::local::LocalFile;
 
 use crate::bulk::plan::thresholds::CHUNKS_IN_FLIGHT;
 use crate::memory::{Budget, MayCallCuda, PinnedPages};
@@ -92,7 +93,7 @@ impl Chunks {
     /// Pins a chunk. With `may_wait`, idle ones are unpinned to make room, which waits for running kernels.
     pub(in crate::bulk) fn pin(
         &self,
-        file: &std::fs::File,
+        local: &LocalFile,
         (device, number): (Device, u64),
         version: Version,
         (may_wait, cuda): (bool, MayCallCuda),
@@ -113,7 +114,8 @@ impl Chunks {
                 None => return Err(Refusal::over(&self.budget, bytes)),
             }
         };
-        let chunk = Arc::new(Deferred::new(PinnedPages::new(file, span, device, charge)?));
+        local.notice_ends_of_writes();
+        let chunk = Arc::new(Deferred::new(PinnedPages::new(local.file(), span, device, charge)?));
         let mut kept = self.kept.lock();
         if version.is_settled && kept.version == Some(version) {
             let used = kept.clock;

@@ -65,7 +65,7 @@ fn pin_and_copy(
             (None, Some(refusal), _) => Err(refusal),
             (None, None, None) => Err(Refusal::new(reason::PINNED_BUDGET, "its pages were unpinned")),
             (None, None, Some(cuda)) => chunks
-                .pin(local.file(), (device, number), version, (true, cuda))
+                .pin(local, (device, number), version, (true, cuda))
                 .inspect_err(|why| *refused.lock() = Some(why.clone())),
         }
     };
@@ -100,9 +100,7 @@ pub(in crate::bulk) fn pin_all(open: &OpenFile, part: &Part, cuda: MayCallCuda) 
     for number in part.pieces.iter().flat_map(|piece| piece.cut(chunk)).map(|piece| piece.file / chunk) {
         if let Entry::Vacant(entry) = pinned.entry(number) {
             interrupt::check()?;
-            let pin = |local: &LocalFile| {
-                open.chunks.pin(local.file(), (part.place.device(), number), version, (false, cuda))
-            };
+            let pin = |local: &LocalFile| open.chunks.pin(local, (part.place.device(), number), version, (false, cuda));
             entry.insert(open.local().and_then(pin).map_err(|refusal| refusal.into_error(RouteRequest::Mapped))?);
         }
     }
