@@ -107,6 +107,68 @@ threading.Thread(target=scatter).start()
     assert np.load(tmp_path / "table.npy").sum() == 4
 
 
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+def test_a_child_whose_main_module_imports_gpusluice_writes_its_table_back(tmp_path, start):
+    (program := tmp_path / "main.py").write_text(f"""
+import multiprocessing, sys, numpy as np, gpusluice as gs
+def write():
+    sys.kept = gs.Table.create({str(tmp_path / "table.npy")!r}, (4, 4), "f4", device="cpu")
+    sys.kept[1] = np.ones(4, "f4")
+if __name__ == "__main__":
+    multiprocessing.get_context({start!r}).Process(target=write).start()
+""")
+    assert run(program).stderr == ""
+    assert np.load(tmp_path / "table.npy").sum() == 4
+
+
+POOL = """
+import multiprocessing, os, re, signal, sys, time, numpy as np, gpusluice as gs
+
+def write(folder):
+    sys.kept = gs.Table.create(f"{folder}/{os.getpid()}.npy", (4, 4), "f4", device="cpu")
+    sys.kept[1] = np.ones(4, "f4")
+
+def status_of_a_terminated_child():
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        os.write(writer, b"ready")
+        time.sleep(30)
+        os._exit(0)
+    os.read(reader, 1)
+    os.kill(child, signal.SIGTERM)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+def announce(folder, action):
+    open(f"{folder}/busy", "w").close()
+    eval(action)
+
+if __name__ == "__main__":
+    folder, start, action = sys.argv[1:]
+    with multiprocessing.get_context(start).Pool(1, write, [folder]) as pool:
+        assert pool.apply(status_of_a_terminated_child) == -signal.SIGTERM
+        pool.apply_async(announce, [folder, action])
+        while not os.path.exists(f"{folder}/busy"):
+            time.sleep(0.01)
+        time.sleep(0.5 * ("re." in action))
+"""
+
+
+def leave_a_pool(folder, start, action):
+    (program := folder / "pool.py").write_text(POOL)
+    assert run(program, folder, start, action).stderr == ""
+    return [np.load(table).sum() for table in folder.glob("*.npy")]
+
+
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("action", ["None", "time.sleep(300)"], ids=["idle", "busy"])
+def test_leaving_a_pool_keeps_its_workers_scatters(tmp_path, start, action):
+    assert leave_a_pool(tmp_path, start, action) == [4]
+
+
+def test_a_worker_that_never_lets_go_of_the_interpreter_still_ends(tmp_path):
+    assert len(leave_a_pool(tmp_path, "fork", "re.match('(a+)+b', 'a' * 99)")) == 1
+
+
 @pytest.mark.parametrize("store", ["scatter", "save"])
 def test_what_a_failed_read_left_unfilled_is_not_stored(tmp_path, store):
     (tmp_path / "short").write_bytes(b"abc")

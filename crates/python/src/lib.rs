@@ -17,6 +17,7 @@ mod ranges;
 mod receipt;
 mod search;
 mod settings;
+mod sigterm;
 mod stream;
 mod table;
 mod unlocked;
@@ -52,6 +53,8 @@ mod _native {
     use crate::search::VectorIndex;
     #[pymodule_export]
     use crate::settings::FileSettings;
+    #[pymodule_export]
+    use crate::sigterm::{call_before_sigterm, ignore_sigterm};
     #[pymodule_export]
     use crate::table::{Table, TableOpener};
     #[pymodule_export]

@@ -1,0 +1,55 @@
+//! A last call into Python before SIGTERM ends the process.
+//!
+//! A handler written in Python would wait for the main thread, which may be stuck. So the call runs on a thread of its own.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use pyo3::prelude::*;
+use signal_hook::consts::SIGTERM;
+use signal_hook::iterator::Signals;
+
+/// After this long without the interpreter's lock, the process ends without the call.
+const LOCK_SECONDS: u32 = 5;
+
+/// Set by the signal or by the process's own exit, whichever comes first. The other must not cut it short.
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+fn has_default_action() -> bool {
+    // SAFETY: all zeros is a valid action, and the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGTERM, std::ptr::null(), &mut current);
+        current.sa_sigaction == libc::SIG_DFL
+    }
+}
+
+/// Makes SIGTERM run `call` before it ends the process. Returns false, and does nothing, if the signal has a handler already.
+#[pyfunction]
+pub(crate) fn call_before_sigterm(call: Py<PyAny>) -> PyResult<bool> {
+    if !has_default_action() {
+        return Ok(false);
+    }
+    let mut signals = Signals::new([SIGTERM])?;
+    gpusluice_fork::spawn("sluice-sigterm", move || {
+        signals.forever().next();
+        if IS_ENDING.swap(true, SeqCst) {
+            return;
+        }
+        // SAFETY: SIGALRM only ends the process sooner.
+        unsafe { libc::alarm(LOCK_SECONDS) };
+        Python::attach(|py| {
+            // SAFETY: it cancels that alarm.
+            unsafe { libc::alarm(0) };
+            _ = call.call0(py).map_err(|error| error.print(py));
+        });
+        _ = signal_hook::low_level::emulate_default_handler(SIGTERM);
+    })?;
+    Ok(true)
+}
+
+/// Cancels that call, and ignores the signal from now on. Returns false if the signal has come, and is ending the process.
+#[pyfunction]
+pub(crate) fn ignore_sigterm() -> bool {
+    !IS_ENDING.swap(true, SeqCst)
+}
