@@ -14,6 +14,8 @@ use crate::source::Faults;
 use crate::storage::Disk;
 
 const SHORT: Duration = Duration::from_millis(150);
+/// For a volume that must also work, while a crowd of threads keeps its server waiting for a core.
+const FAIR: Duration = Duration::from_secs(1);
 
 fn faulty(options: VolumeOptions, disk: &Disk) -> (Volume, Arc<Faults>) {
     disk.open_faulty(&options.route(RouteRequest::Buffered))
@@ -30,11 +32,11 @@ fn crowd(rig: Rig) -> Script {
 fn a_server_that_never_answers_gives_an_error_and_the_device_goes_on() {
     for rig in rigs() {
         let disk = Disk::new(1 << 16);
-        let (volume, faults) = faulty(rig.options().deadline(SHORT).queues(1).queue_depth(4), &disk);
+        let (volume, faults) = faulty(rig.options().deadline(FAIR).queues(1).queue_depth(4), &disk);
         faults.stalls.store(true, SeqCst);
         assert_eq!(crowd(rig).run(rig, &volume).statuses(), [status::TIMED_OUT]);
         let error = volume.check().unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::TimedOut(SHORT)) && error.path() == Some(&disk.paths[0]), "{error}");
+        assert!(matches!(error.kind(), ErrorKind::TimedOut(FAIR)) && error.path() == Some(&disk.paths[0]), "{error}");
         faults.stalls.store(false, SeqCst);
         // The late completions must not be taken for answers to new commands.
         assert_eq!(read(rig, &volume, 60 * 512, 8).0, status::TIMED_OUT);
@@ -77,7 +79,7 @@ fn a_slow_disk_is_waited_for_beyond_the_deadline_while_it_completes_commands() {
 fn writes_from_before_a_timeout_are_still_flushed() {
     for rig in rigs() {
         let mut disk = Disk::new(1 << 16);
-        let (volume, faults) = faulty(rig.options().deadline(SHORT).mode(Mode::Update).cache(512), &disk);
+        let (volume, faults) = faulty(rig.options().deadline(FAIR).mode(Mode::Update).cache(512), &disk);
         assert_eq!(write(rig, &volume, 100, b"kept"), status::OK);
         disk.bytes[100..104].copy_from_slice(b"kept");
         faults.stalls.store(true, SeqCst);

@@ -17,6 +17,8 @@ pub(in crate::bulk) fn side_by_side<T: Send>(
     device: Device,
     worker: &(impl Fn(usize) -> Result<T> + Sync),
 ) -> Result<(Vec<T>, Duration)> {
+    // Ctrl-C is watched for from this thread's first check, which must not wait for a turn behind the helpers.
+    interrupt::check()?;
     let (outcome, must_stop) = (Mutex::new(Ok((Vec::new(), Duration::ZERO))), AtomicBool::new(false));
     let enter = |result: Result<Option<T>>, time| {
         let mut outcome = outcome.lock();
