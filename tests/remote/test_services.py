@@ -68,6 +68,51 @@ def test_an_instances_role_is_asked_only_if_that_is_allowed(mock, no_keys, monke
     assert "Credential=ROLE/" in mock.seen[-1].headers["Authorization"]
 
 
+@pytest.fixture
+def container_role(mock, no_keys, monkeypatch):
+    keys = {"AccessKeyId": "ROLE", "SecretAccessKey": "b", "Token": "c", "Expiration": "2099-01-01T00:00:00Z"}
+    with Mock() as service:
+        service.files["/role"] = json.dumps(keys).encode()
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{service.url}/role")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", mock.url)
+        yield service
+
+
+@pytest.mark.parametrize("named_by", ["option", "variable"])
+def test_a_profile_that_fails_never_gives_way_to_another_identity(
+    mock, container_role, tmp_path, monkeypatch, named_by
+):
+    (config := tmp_path / "profiles").write_text(
+        f"[profile login]\ncredential_process = cat {tmp_path}/login\n[profile plain]\nregion = eu-west-1\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+
+    def signer(profile):
+        monkeypatch.setenv("AWS_PROFILE", profile if named_by == "variable" else "default")
+        gs.open("s3://data/file", storage_options={"profile": profile} if named_by == "option" else {}).close()
+        return mock.seen[-1].headers["Authorization"].partition("Credential=")[2].partition("/")[0]
+
+    for profile, words in [("login", 'credential_process of the profile "login"'), ("logn", "check its name")]:
+        with pytest.raises(OSError, match=words):
+            signer(profile)
+    assert not mock.seen
+    (tmp_path / "login").write_text(json.dumps({"Version": 1, "AccessKeyId": "ME", "SecretAccessKey": "b"}))
+    assert [signer("login"), signer("plain")] == ["ME", "ROLE"]
+
+
+def test_a_web_identity_or_a_containers_role_that_fails_is_an_error(mock, container_role, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/test")
+        patch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "absent"))
+        patch.setenv("AWS_ENDPOINT_URL_STS", mock.url)
+        with pytest.raises(OSError, match="the web identity gives no keys"):
+            read("s3://data/file")
+    container_role.files.clear()
+    with pytest.raises(OSError, match="the container's service"):
+        read("s3://data/file")
+    assert not mock.seen
+
+
 def test_googles_and_azures_buckets_are_read(mock, data):
     assert read("gs://data/file", base_url=mock.url, anon=True) == data.tobytes()
     assert read("az://data/file", endpoint=mock.url, account_name="me", access_key="a2V5") == data.tobytes()
@@ -144,7 +189,7 @@ def test_pasted_settings_work_and_mistyped_ones_are_named(mock, data, monkeypatc
         with pytest.raises(OSError, match=f"the {name} ") as raised:
             read("s3://data/file", **pasted | {name: value})
         assert raised.value.errno == errno.EINVAL
-    with pytest.raises(OSError, match="the profile gives no keys"):
+    with pytest.raises(OSError, match='the profile "absent" gives no keys'):
         read("s3://data/file", endpoint=mock.url, profile="absent")
 
 

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
-use reqsign_aws_core::{Credential, DefaultCredentialProvider, SharedConfig};
+use reqsign_aws_core::{
+    Credential, DefaultCredentialProvider, DefaultCredentialProviderBuilder, ProcessCredentialProvider, Profile,
+    SharedConfig,
+};
 use reqsign_core::{Context, HttpSend, OsEnv, ProvideCredential, SigningCredential};
 
 use crate::connection::Connection;
@@ -63,12 +66,44 @@ pub(crate) async fn find(options: &Options, connection: &Arc<Connection>) -> Res
     if is_given || is_anonymous {
         return Ok(Found { builder, has_region, has_keys: !is_anonymous });
     }
+    let (provider, required) = with_one_last_source(provider, options, &profile);
     let keys = Keys { provider: provider.build(), context, known: None.into() };
     let has_keys = keys.current().await?.is_some();
-    if !has_keys && options.get("profile").is_some() {
-        return Err(Failure::Invalid("the profile gives no keys; check its name, and its login or process".into()));
+    if let Some(problem) = required.filter(|_| !has_keys) {
+        return Err(Failure::Invalid(problem));
     }
     Ok(Found { builder: builder.with_credentials(Arc::new(keys)).with_skip_signature(!has_keys), has_region, has_keys })
+}
+
+/// After the stored keys, the library tries four sources and passes over any that fails, which would sign as somebody
+/// else. So this leaves it only the first that is set up, and gives the error for when that must have keys and has none.
+fn with_one_last_source(
+    provider: DefaultCredentialProviderBuilder,
+    options: &Options,
+    profile: &Profile,
+) -> (DefaultCredentialProviderBuilder, Option<String>) {
+    let (name, is_chosen) = (profile.name(), options.get("profile").is_some());
+    let is_set = |variable: &&str| options.variable(variable).is_some();
+    if !is_chosen && ["AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"].iter().all(is_set) {
+        let problem = "the web identity gives no keys; check AWS_ROLE_ARN and AWS_WEB_IDENTITY_TOKEN_FILE";
+        return (provider.no_process().no_ecs().no_imds(), Some(problem.into()));
+    }
+    let provider = provider.no_web_identity();
+    if let Some(command) = profile.get("credential_process") {
+        let problem = format!("the credential_process of the profile {name:?} gives no keys; run it to see why");
+        let process = ProcessCredentialProvider::new().with_command(command);
+        return (provider.process(process).no_ecs().no_imds(), Some(problem));
+    }
+    let (provider, problem) = (provider.no_process(), format!("the profile {name:?} gives no keys; check its name"));
+    // A profile may hold only settings, and leave the keys to the machine's role.
+    let has_settings = ["region", "endpoint_url", "output"].iter().any(|key| profile.get(key).is_some());
+    if name != "default" && !has_settings {
+        (provider.no_ecs().no_imds(), Some(problem))
+    } else if ["AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"].iter().any(is_set) {
+        (provider.no_imds(), Some("the container's service for credentials gives no keys".into()))
+    } else {
+        (provider, is_chosen.then_some(problem))
+    }
 }
 
 fn unusable(error: &reqsign_core::Error) -> Failure {
