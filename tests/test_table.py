@@ -315,3 +315,13 @@ def test_rows_of_another_shape_are_refused_and_nothing_is_written(tmp_path):
         for fitting in (rows, rows.ravel(), rows.reshape(3, 2, 4), rows.view("u1").reshape(32, 3)):
             table[ids] = fitting
             assert np.array_equal(table[ids].ravel(), rows.ravel())
+
+
+def test_rows_whose_axes_are_in_another_order_are_refused(tmp_path):
+    image = np.arange(24, dtype="f4").reshape(1, 2, 3, 4)
+    with gs.Table.create(tmp_path / "images.npy", (1, 2, 3, 4), "f4") as table:
+        for shape in [(1, 2, 3, 4), (1, 24), (1, 6, 4), (24,)]:
+            table[[0]] = image.reshape(shape)
+        with pytest.raises(ValueError, match="does not hold rows"):
+            table[[0]] = image.transpose(0, 2, 3, 1)
+        assert np.array_equal(table[[0]], image)

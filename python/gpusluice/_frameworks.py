@@ -133,7 +133,10 @@ def empty_beside(ids: Any, shape: tuple[int, ...], dtype: str) -> Any:
     if is_instance(ids, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if not hasattr(torch, dtype):
-            raise TypeError(f"torch has no dtype {dtype}; use numpy ids, or pass out=")
+            advice = (
+                "open the table with dtype=, such as bfloat16" if dtype[0] == "V" else "use numpy ids, or pass out="
+            )
+            raise TypeError(f"torch has no dtype {dtype}; {advice}")
         return torch.empty(shape, dtype=getattr(torch, dtype), device=ids.device)
     if is_instance(ids, "cupy", "ndarray"):
         with ids.device:

@@ -1,6 +1,7 @@
 """Rows of a table in a file, gathered and scattered by id."""
 
 import copy
+import errno
 import math
 import os
 import threading
@@ -13,8 +14,11 @@ from gpusluice._remote import Remote, StorageOptions
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-# For a loader's workers. A cache in each would only repeat the page cache.
-_ON_HOST = {"device": "cpu", "cache": 0}
+# Adagrad's state for `weights.npy` is in `weights.npy.adagrad.npy`.
+STATE_ENDING = ".adagrad.npy"
+
+# For each of a loader's workers, over a URL.
+_WORKER_CACHE = "64MiB"
 
 # `os.getpid` is a system call, and would be a tenth of a short gather.
 _process = os.getpid()
@@ -43,10 +47,22 @@ def _fixed(path: str) -> str:
     return path if is_whole else os.path.join(os.getcwd(), path)
 
 
+def _as_sequence(shape: Sequence[int] | int) -> Sequence[int]:
+    return list(shape) if isinstance(shape, Iterable) else [shape]
+
+
 def _one_index(ids: Any) -> Any:
     if isinstance(ids, tuple):
         raise TypeError("a table takes one index, for its rows: write table[ids][..., columns]")
     return ids
+
+
+def _ends_in_a_row(shape: tuple[int, ...], row: tuple[int, ...]) -> bool:
+    """Its last axes may be the row's in another grouping, but not in another order, as HWC is to CHW."""
+    tails = (shape[axis:] for axis in range(len(shape) + 1))
+    tail = next((tail for tail in tails if math.prod(tail) == math.prod(row)), None)
+    given, wanted = ([length for length in axes if length != 1] for axes in (tail or (), row))
+    return tail is not None and (given == wanted or sorted(given) != sorted(wanted))
 
 
 class Table:
@@ -54,8 +70,8 @@ class Table:
 
     A list of files gives their rows one after another. With `tensor`, it is that tensor of a safetensors file.
 
-    `device` is where the gathering runs. For a .npy file, a `dtype` of the same width replaces the header's, which
-    cannot name bfloat16. `offset` is where a raw file's first row starts.
+    `device` is where the gathering runs. `dtype` converts nothing: it names the type of a file that has none, or that
+    holds bfloat16 or float8 as integers. `offset` is where a raw file's first row starts.
 
     It creates no CUDA context until it is used. A read-only table pickles as its path and options, and such a copy,
     like a forked child's, opens the file only then too. In a DataLoader's worker the device "auto" is the CPU.
@@ -80,6 +96,8 @@ class Table:
         offset: int | str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
+        if not isinstance(path, Iterable | os.PathLike) or hasattr(path, "__dlpack__"):
+            raise TypeError(f"a table is opened from a path or a list of paths, not from {type(path).__name__}")
         paths = list(map(os.fsdecode, [path] if isinstance(path, str | bytes | os.PathLike) else path))
         if not paths:
             raise ValueError("a table needs at least one file")
@@ -97,7 +115,7 @@ class Table:
             "pinned": pinned,
             "row_bytes": row_bytes,
             "dtype": None if dtype is None else _frameworks.dtype_name(dtype),
-            "shape": [shape] if isinstance(shape, int) else shape,
+            "shape": None if shape is None else _as_sequence(shape),
             "offset": offset,
             "tensor": tensor,
         }
@@ -116,9 +134,12 @@ class Table:
     def create(cls, path: _Path, shape: Sequence[int] | int, dtype: Any, **options: Any) -> Self:
         """A new .npy file of zeros, open for writing. Its space is set aside, and a file that exists is an error."""
         dtype = _frameworks.dtype_name(dtype)
-        _native.TableOpener.create_file(path, dtype, [shape] if isinstance(shape, int) else shape)
+        if not os.path.lexists(path) and os.path.lexists(state := os.fsdecode(path) + STATE_ENDING):
+            problem = "Delete Adagrad's state of an earlier table, which training would resume from"
+            raise FileExistsError(errno.EEXIST, problem, state)
+        _native.TableOpener.create_file(path, dtype, _as_sequence(shape))
         try:
-            return cls(path, mode="r+", dtype=dtype, **options)
+            return cls(path, dtype=dtype, **{"mode": "r+", **options})
         except BaseException:
             os.unlink(path)
             raise
@@ -134,7 +155,7 @@ class Table:
     def _open(self) -> _native.Table:
         if self._closed:
             raise ValueError(f"{self._name}: it has been closed")
-        options = {**self._options, **_ON_HOST} if self._moves_to_host() else self._options
+        options = self._host_options() if self._moves_to_host() else self._options
         table = _opener(options, self._places[0].options).open([place.url for place in self._places])
         if table.facts != (list(self._shape), self._dtype, self._row_bytes):
             table.close()
@@ -150,6 +171,11 @@ class Table:
     def _moves_to_host(self) -> bool:
         return self._options["device"] == "auto" and _frameworks.in_loader_worker()
 
+    def _host_options(self) -> dict[str, Any]:
+        """For a loader's workers. Over local files, a cache in each would only repeat the page cache."""
+        is_remote = any(_native.is_url(place.url) for place in self._places)
+        return {**self._options, "device": "cpu", "cache": _WORKER_CACHE if is_remote else 0}
+
     def __getstate__(self) -> dict[str, Any]:
         if self.writable:
             raise TypeError(f"{self._name}: a table that is open for writing cannot be copied, since it has one writer")
@@ -158,7 +184,7 @@ class Table:
     def _on_host(self) -> Self:
         """A copy that gathers on the CPU. It opens when it is first used."""
         twin = copy.copy(self)
-        twin._options = {**self._options, **_ON_HOST}
+        twin._options = self._host_options()
         return twin
 
     @property
@@ -285,7 +311,7 @@ class Table:
             if given != str(self.dtype):
                 raise ValueError(f"{self._name}: the array has the dtype {given}, and the table {self._dtype}")
         row = self._shape[1:]
-        if len(shape) > 1 and math.prod(row) not in (math.prod(shape[axis:]) for axis in range(len(shape) + 1)):
+        if len(shape) > 1 and not _ends_in_a_row(shape, row):
             raise ValueError(f"{self._name}: an array of the shape {shape} does not hold rows of the shape {row}")
 
     def check(self) -> None:

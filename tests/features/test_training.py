@@ -128,6 +128,50 @@ def test_a_data_set_takes_the_indices_that_a_tensor_does(tmp_path):
             data[wrong]
 
 
+def test_a_loader_calls_a_subclasss_transform(file, rows):
+    class Doubled(Dataset):
+        def __getitem__(self, index):
+            row, label = super().__getitem__(index)
+            return 2 * row, label
+
+    batch, labels = next(iter(torch.utils.data.DataLoader(Doubled(file, np.arange(500), device="cpu"), 4)))
+    assert (batch.tolist(), labels.tolist()) == ((2 * rows[:4]).tolist(), [0, 1, 2, 3])
+    with pytest.raises(TypeError, match="one index"):
+        Dataset(file)[3, 1]
+
+
+def test_requires_grad_pauses_training(file, rows):
+    with Embedding(file, freeze=False, lr=1) as ours:
+        for row, is_trained in enumerate([False, True]):
+            weight = torch.ones((), requires_grad=True)
+            (weight * ours.requires_grad_(is_trained)(torch.tensor([row]))).sum().backward()
+            ours.step()
+    np.testing.assert_array_equal(np.load(file)[:2], [rows[0], rows[1] - 1])
+    with Embedding(file) as frozen, pytest.raises(RuntimeError, match="freeze=False"):
+        frozen.freeze = False
+
+
+def test_a_half_table_that_is_cast_keeps_gradients_too_large_for_it(tmp_path):
+    np.save(path := tmp_path / "half.npy", np.ones((2, 2), "f2"))
+    with Embedding(path, freeze=False, lr=5e-6).float() as ours:
+        (ours(torch.tensor([1])).sum() * 1e5).backward()
+        ours.step()
+    assert np.load(path).tolist() == [[1, 1], [0.5, 0.5]]
+    with pytest.raises(ValueError, match="never converted"):
+        Embedding(path, dtype=torch.bfloat16)
+
+
+def test_a_new_table_does_not_inherit_a_deleted_ones_state(tmp_path):
+    with gs.Table.create(path := tmp_path / "w.npy", (4, 2), "f4") as table:
+        Embedding(table, freeze=False, optimizer="adagrad").close()
+    path.unlink()
+    with pytest.raises(FileExistsError, match=r"Adagrad.*w\.npy\.adagrad\.npy"):
+        gs.Table.create(path, (4, 2), "f4")
+    np.save(path, np.zeros((5, 2), "f4"))
+    with pytest.raises(ValueError, match="start afresh"):
+        Embedding(path, freeze=False, optimizer="adagrad")
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_and_any_number_of_compiled_embeddings_gather(file, rows):
     torch.compiler.reset()

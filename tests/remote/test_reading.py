@@ -101,3 +101,14 @@ def test_the_commands_take_urls(s3, tmp_path, monkeypatch):
         printed = subprocess.run([GPUSLUICE, *words], cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
         assert np.array_equal(np.load(tmp_path / "o"), expected)
         assert json.loads(printed)["remote"]["requests"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_loaders_worker_fetches_each_line_of_a_remote_table_once(mock):
+    torch = pytest.importorskip("torch", reason="needs torch")
+    from gpusluice.torch import Dataset
+
+    mock.files["/rows.npy"] = npy(rows := np.arange(9 * 4000, dtype="f4").reshape(-1, 9))
+    loader = torch.utils.data.DataLoader(Dataset(f"{mock.url}/rows.npy"), 1000, num_workers=1)
+    assert np.array_equal(torch.cat(list(loader)), rows)
+    assert len(mock.seen) < rows.nbytes / 512

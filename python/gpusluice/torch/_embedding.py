@@ -7,11 +7,8 @@ from urllib.parse import quote
 
 import torch
 
-from gpusluice._table import Table, is_grant
+from gpusluice._table import STATE_ENDING, Table, is_grant
 from gpusluice.torch import _lookup
-
-# Adagrad's state for `weights.npy` is in `weights.npy.adagrad.npy`.
-STATE_ENDING = ".adagrad.npy"
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -47,7 +44,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise TypeError(f"the table is open already, so it cannot take {', '.join(options)}")
         options.setdefault("mode", "r" if freeze else "r+")
         self.table: Table = Table(table, **options) if self._owns_table else table
-        self.freeze, self.eps = freeze, eps
+        self._is_trainable, self._is_frozen, self.eps = not freeze, freeze, eps
         self._group: dict[str, Any] = {"params": [], "lr": lr}
         self._sums: Table | None = None
         self._summed_ids = None
@@ -69,16 +66,36 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Any) -> Any:
         """The rows of the ids in `input`. An id out of range raises IndexError, or in a CUDA graph `table.check()`."""
-        lookup = self._lookup
-        if self.freeze and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            return lookup.rows(input).to(self._like.dtype)
-        return _lookup.gather(input, self._anchor, lookup.number, lookup.width, lookup.dtype).to(self._like.dtype)
+        lookup, dtype = self._lookup, self._like.dtype
+        if self._is_frozen and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            return lookup.rows(input).to(dtype)
+        return _lookup.gather(input, self._anchor, lookup.number, lookup.width, dtype)
+
+    @property
+    def freeze(self) -> bool:
+        """Whether its rows get no gradients. Setting it is `requires_grad_` of the opposite."""
+        return self._is_frozen
+
+    @freeze.setter
+    def freeze(self, freeze: bool) -> None:
+        self.requires_grad_(not freeze)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Pauses or resumes the training of one that was made with `freeze=False`."""
+        if requires_grad:
+            self._require_trainable()
+        self._anchor.requires_grad_(requires_grad)
+        self._is_frozen = not requires_grad
+        return self
+
+    def _require_trainable(self) -> None:
+        if not self._is_trainable:
+            raise RuntimeError("the embedding is frozen; make it with freeze=False")
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def step(self) -> None:
         """Updates the rows that have had gradients since the last step, in the table's cache, and forgets those."""
-        if self.freeze:
-            raise RuntimeError("the embedding is frozen; make it with freeze=False")
+        self._require_trainable()
         try:
             if self._lookup.gradients and not getattr(self, "found_inf", False):
                 self._update(getattr(self, "grad_scale", None))
@@ -162,7 +179,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         with ExitStack() as steps:
             if self._owns_table:
                 steps.callback(self.table.close)
-            elif not self.freeze and not self.table.closed:
+            elif self._is_trainable and not self.table.closed:
                 steps.callback(self.table.flush)
             if self._sums is not None:
                 steps.callback(self._sums.close)
@@ -180,7 +197,7 @@ def _checked_dtype(table: Table, padding_idx: int | None, freeze: bool) -> Any:
     if padding_idx is not None and not -len(table) <= padding_idx < len(table):
         raise ValueError(f"{table.name}: padding_idx is {padding_idx}, and there are {len(table)} rows")
     if not isinstance(dtype := getattr(torch, table.dtype.name, None), torch.dtype):
-        raise ValueError(f"{table.name}: torch has no dtype {table.dtype}")
+        raise ValueError(f"{table.name}: torch has no dtype {table.dtype}; for bfloat16, give that as dtype=")
     if not freeze and not (dtype.is_floating_point and dtype.itemsize > 1 and table.writable):
         raise ValueError(f'{table.name}: training needs floats of 16 bits or more, in a table of the mode "r+"')
     return dtype
@@ -195,4 +212,7 @@ def _sums_for(table: Table) -> Table:
     options = {"device": table._options["device"]}
     if not os.path.lexists(path):
         return Table.create(path, len(table), "float32", **options)
-    return Table(path, mode="r+", shape=len(table), dtype="float32", **options)
+    try:
+        return Table(path, mode="r+", shape=len(table), dtype="float32", **options)
+    except ValueError as error:
+        raise ValueError(f"{error}. It should be Adagrad's state of {table.name}; delete it to start afresh") from None

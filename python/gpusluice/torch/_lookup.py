@@ -55,8 +55,11 @@ def _room_for_rows(ids: Any, width: int, dtype: Any) -> Any:
 def gather(
     ids: torch.Tensor, anchor: torch.Tensor, number: torch.Tensor, width: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """`anchor` stands for the weights: where it requires a gradient, those of the rows are kept."""
-    return _lookups[int(number)].rows(ids)
+    """`anchor` stands for the weights: where it requires a gradient, those of the rows are kept.
+
+    The rows are cast here, so that their gradients stay in `dtype`, where the table's own could overflow.
+    """
+    return _lookups[int(number)].rows(ids).to(dtype)
 
 
 @torch.library.custom_op("gpusluice::keep_gradient", mutates_args=())  # type: ignore[untyped-decorator]

@@ -25,9 +25,9 @@ impl TableOptions {
         let tensors = Header::read(source, version)?.tensors;
         let Some(tensor) = tensors.iter().find(|tensor| tensor.name == *name) else {
             let some = Vec::from_iter(tensors.iter().take(3).map(|tensor| &tensor.name));
+            let count = tensors.len();
             return Err(Error::invalid(format!(
-                "it has no tensor {name:?}; its {} begin with {some:?}",
-                tensors.len()
+                "it has no tensor {name:?}; of its {count} tensors, the first are {some:?}"
             )));
         };
         Layout::new(tensor.element.name().parse()?, tensor.shape.clone(), tensor.offset)?.agreeing_with(&self.layout)

@@ -74,6 +74,15 @@ impl Dtype {
         &self.descr
     }
 
+    /// Whether elements of this type may be how a file holds those of `other`. Plain bytes hold any type of their
+    /// width, and integers hold the types that numpy lacks.
+    pub(super) fn may_hold(&self, other: &Self) -> bool {
+        let is_integer = self.descr[1..].starts_with(['i', 'u']);
+        self == other
+            || (self.bytes == other.bytes
+                && (self.name.starts_with('V') || (is_integer && other.descr.starts_with("|V"))))
+    }
+
     fn find(matches: impl Fn(&str, &str) -> bool) -> Option<Self> {
         let &(name, descr, bytes) = NAMED.iter().find(|(name, descr, _)| matches(name, descr))?;
         Some(Self { name: name.into(), descr: descr.into(), bytes })

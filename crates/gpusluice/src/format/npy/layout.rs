@@ -83,12 +83,12 @@ impl Layout {
         Self::new(stored, header.shape, header.data_offset as u64)?.agreeing_with(hint)
     }
 
-    /// A header's layout, unless `hint` says otherwise. The hint's dtype replaces one of the same width.
+    /// A header's layout, unless `hint` says otherwise. The hint's dtype replaces one that only holds its bits.
     pub(crate) fn agreeing_with(self, hint: &LayoutHint) -> Result<Self> {
         let disagree = |given| Err(Error::invalid(format!("the file holds {self}, which does not fit the {given}")));
         match hint {
-            LayoutHint { dtype: Some(dtype), .. } if dtype.bytes() != self.dtype.bytes() => {
-                disagree(format!("dtype {dtype}: only one of the same width can replace its own"))
+            LayoutHint { dtype: Some(dtype), .. } if !self.dtype.may_hold(dtype) => {
+                disagree(format!("dtype {dtype}: rows are never converted, so cast them after reading"))
             }
             LayoutHint { shape: Some(shape), .. } if *shape != self.shape => {
                 disagree(format!("shape {}", tuple(shape)))

@@ -63,6 +63,7 @@ impl Header {
             return Err(malformed(match &start {
                 b"version " => "it is a Git LFS pointer, not a safetensors file; run `git lfs pull`".into(),
                 [b'P', b'K', 3, 4, ..] => "it is a zip archive, as torch.save writes, not a safetensors file".into(),
+                [0x93, b'N', b'U', b'M', ..] => "it is a .npy file, not a safetensors file".into(),
                 _ => {
                     format!("its header claims {claimed} bytes, over the limit of {LONGEST}; is it a safetensors file?")
                 }

@@ -87,6 +87,7 @@ fn a_file_cut_at_any_byte_is_called_cut_short() {
 #[test]
 fn hints_describe_a_raw_file_and_must_agree_with_a_header() {
     let (raw, stored) = ([0; 48], array("'<V2'", "False", "(3, 4)", 24));
+    let [halves, integers] = ["'<f2'", "'<i2'"].map(|descr| array(descr, "False", "(3, 4)", 24));
     for (bytes, hint, expected) in [
         (&raw[..], hint(Some(12), None, None, None), Ok("uint8 of shape (4, 12)")),
         (&raw, hint(Some(8), Some("fp16"), None, Some(8)), Ok("float16 of shape (5, 4)")),
@@ -98,7 +99,11 @@ fn hints_describe_a_raw_file_and_must_agree_with_a_header() {
         (&raw, hint(Some(1), None, None, Some(49)), Err("past the end")),
         (&raw, hint(None, Some("int32"), Some(&[13]), None), Err("cut short")),
         (&stored, hint(Some(8), Some("torch.bfloat16"), None, None), Ok("bfloat16 of shape (3, 4)")),
-        (&stored, hint(None, Some("float32"), None, None), Err("same width")),
+        (&stored, hint(None, Some("float32"), None, None), Err("never converted")),
+        (&halves, hint(None, Some("float16"), None, None), Ok("float16 of shape (3, 4)")),
+        (&halves, hint(None, Some("bfloat16"), None, None), Err("never converted")),
+        (&integers, hint(None, Some("bfloat16"), None, None), Ok("bfloat16 of shape (3, 4)")),
+        (&integers, hint(None, Some("float16"), None, None), Err("never converted")),
         (&stored, hint(Some(4), None, None, None), Err("rows of 8 bytes")),
         (&stored, hint(None, None, Some(&[4, 3]), None), Err("shape (4, 3)")),
     ] {
