@@ -165,6 +165,32 @@ def test_leaving_a_pool_keeps_its_workers_scatters(tmp_path, start, action):
     assert leave_a_pool(tmp_path, start, action) == [4]
 
 
+@pytest.mark.parametrize(
+    "start_job",
+    [
+        "gs.write_many([('out', data)], background=True)",
+        "gs.open('out', 'w').write(data, background=True)",
+        "gs.open('out', 'w').write_async(data)",
+        "gs.checkpoint.save_file({'data': data}, 'out', background=True)",
+    ],
+)
+def test_leaving_a_pool_lets_its_workers_jobs_end(tmp_path, start_job):
+    program = f"""{PRELUDE}
+import numpy as np, time
+def work():
+    data = np.full(64 << 20, 7, np.uint8)
+    {start_job}
+    started.set()
+    time.sleep(300)
+started = multiprocessing.Event()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.apply_async(work)
+    started.wait()
+"""
+    assert run(program, tmp_path).stderr == ""
+    assert (tmp_path / "out").read_bytes().endswith(bytes([7]) * (64 << 20))
+
+
 def test_a_worker_that_never_lets_go_of_the_interpreter_still_ends(tmp_path):
     assert len(leave_a_pool(tmp_path, "fork", "re.match('(a+)+b', 'a' * 99)")) == 1
 

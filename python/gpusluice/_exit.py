@@ -20,10 +20,10 @@ def close_in_the_end(owner: object, close: Callable[[], None]) -> None:
     key = object()
     _unclosed[key] = close
     weakref.finalize(owner, _close, key).atexit = False
-    _finish_on_sigterm_if_daemon()
+    finish_on_sigterm_if_daemon()
 
 
-def _finish_on_sigterm_if_daemon() -> None:
+def finish_on_sigterm_if_daemon() -> None:
     """SIGTERM is how multiprocessing ends a daemonic child when all is well, as on leaving `with Pool()`."""
     global _catches_sigterm
     if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.current_process().daemon:

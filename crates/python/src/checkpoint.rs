@@ -15,6 +15,7 @@ use crate::job::wait;
 use crate::policy::delivered;
 use crate::receipt::Receipt;
 use crate::settings::{self, FileSettings, size};
+use crate::sigterm::expect_pending_work;
 use crate::unlocked::Unlocked;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -139,6 +140,7 @@ pub(crate) fn save_checkpoint<'py>(
     match manner {
         "alone" => delivered(py.unlocked(|| options.save_alone(sources, &path)))?.into_bound_py_any(py),
         "background" => {
+            expect_pending_work(py)?;
             Saving(py.unlocked(|| options.save_in_background(sources, &path)).or_raise()?).into_bound_py_any(py)
         }
         _ => delivered(py.unlocked(|| options.save(sources, &path)))?.into_bound_py_any(py),

@@ -13,6 +13,7 @@ use crate::policy::delivered;
 use crate::ranges::ranges;
 use crate::receipt::Receipt;
 use crate::settings::{self, named, size, unsigned};
+use crate::sigterm::expect_pending_work;
 use crate::unlocked::Unlocked;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -78,6 +79,7 @@ impl File {
         start: fn(Transfers<'static>) -> gpusluice::Result<gpusluice::Job>,
     ) -> PyResult<Started<Receipt, Job>> {
         let (buffer, mut transfers) = (Array::on(buf, None)?.keep(self.file.path())?, Transfers::new());
+        expect_pending_work(buf.py())?;
         let job = buf.py().unlocked(|| {
             let ranges = ranges(buffer.len() as u64);
             transfers.add(&self.file, buffer, ranges).and_then(|()| start(transfers))
@@ -93,6 +95,7 @@ impl File {
     ) -> PyResult<Job> {
         let array = Array::on(buf, stream)?;
         let (stream, buffer) = (array.stream(), array.keep(self.file.path())?);
+        expect_pending_work(buf.py())?;
         buf.py().unlocked(|| call(buffer, &stream)).map(Job).or_raise()
     }
 }

@@ -14,6 +14,7 @@ use crate::kv_layers::{Given, Layout};
 use crate::policy::delivered;
 use crate::receipt::Receipt;
 use crate::settings::{self, named, seconds, size};
+use crate::sigterm::expect_pending_work;
 use crate::unlocked::Unlocked;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -47,6 +48,7 @@ impl KvStore {
         let (py, keys) = (keys.py(), keys_of(keys)?);
         if background {
             let blocks = Given::of(keys.len(), blocks, layout, |array| Array::on(array, None))?.keep(self.0.path())?;
+            expect_pending_work(py)?;
             return py.unlocked(|| start(&self.0, &keys, blocks)).map(|job| Started::Job(KvJob(job))).or_raise();
         }
         let given = Given::of(keys.len(), blocks, layout, Array::of)?;
@@ -138,6 +140,7 @@ impl KvStore {
         let given = Given::of(keys.len(), blocks, Layout { slots, axis, short }, |array| Array::on(array, stream))?;
         let stream = given.stream();
         let blocks = given.keep(self.0.path())?;
+        expect_pending_work(py)?;
         py.unlocked(|| self.0.put_async(&keys, blocks, &stream)).map(KvJob).or_raise()
     }
 

@@ -14,6 +14,7 @@ use crate::job::{Job, Started};
 use crate::policy::delivered;
 use crate::receipt::Receipt;
 use crate::settings::{self, FileSettings, common, file_options, unsigned};
+use crate::sigterm::expect_pending_work;
 use crate::unlocked::Unlocked;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -93,6 +94,7 @@ fn many(
         for (file, array, offset) in entries {
             file.add_to(&mut files, array.keep(file.name())?, offset)?;
         }
+        expect_pending_work(py)?;
         return py.unlocked(|| calls.1(options, files)).map(|job| Started::Job(Job(job))).or_raise();
     }
     let mut files = ManyFiles::new();

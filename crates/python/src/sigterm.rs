@@ -5,6 +5,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use gpusluice_fork::PerProcess;
 use pyo3::prelude::*;
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
@@ -14,6 +15,15 @@ const LOCK_SECONDS: u32 = 5;
 
 /// Set by the signal or by the process's own exit, whichever comes first. The other must not cut it short.
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+/// Comes before work that outlasts its call, which a daemonic child of multiprocessing must finish on SIGTERM.
+pub(crate) fn expect_pending_work(py: Python<'_>) -> PyResult<()> {
+    static WAS_EXPECTED: PerProcess<AtomicBool> = PerProcess::new();
+    if !WAS_EXPECTED.get().swap(true, SeqCst) {
+        py.import("gpusluice._exit")?.call_method0("finish_on_sigterm_if_daemon")?;
+    }
+    Ok(())
+}
 
 fn has_default_action() -> bool {
     // SAFETY: all zeros is a valid action, and the call only fills it in.
