@@ -1,7 +1,9 @@
 """read_many, write_many and load_npy."""
 
+import io
 import os
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -249,6 +251,41 @@ def test_calls_that_name_one_path_keep_their_order(tmp_path):
         for job in jobs:
             job.wait()
         assert ([set(out.tolist()) for out in outs], path.stat().st_size) == ([{1}, {2}, {2}], 4096)
+
+
+def test_a_file_and_calls_that_name_its_path_keep_their_order(tmp_path):
+    path, out = tmp_path / "a", np.zeros(16 << 20, np.uint8)
+    for value in range(1, 13, 4):
+        gs.write_many([(path, np.full_like(out, value))], background=True)
+        with gs.open(path, "r+") as file:
+            early = file.read_into(first := np.zeros_like(out), background=True)
+            gs.write_many([(path, np.full_like(out, value + 1))], background=True)
+            file.read_into(out)
+            early.wait()
+            assert (np.unique(first).tolist(), np.unique(out).tolist()) == ([value], [value + 1])
+            for step, write in enumerate([partial(file.write, background=True), file.write_async], 2):
+                write(np.full_like(out, value + step))
+                gs.read_many([(path, out)])
+                assert np.unique(out).tolist() == [value + step]
+
+
+def test_an_npy_file_is_loaded_after_the_job_that_writes_it(tmp_path):
+    np.save(stored := io.BytesIO(), array := np.arange(1 << 20))
+    gs.write_many([(tmp_path / "a.npy", stored.getvalue())], background=True)
+    assert np.array_equal(gs.load_npy(tmp_path / "a.npy", device="cpu", framework="numpy"), array)
+
+
+def test_a_file_is_not_replaced_by_a_mapping_of_itself(tmp_path):
+    paths = [tmp_path / name for name in ("a", "b c")]
+    for path in paths:
+        path.write_bytes(path.name[:1].encode() * 9000)
+    first, second = (np.memmap(path, mode="r") for path in paths)
+    for entries in [(paths[0], first)], [(paths[1], second[4096:])], [(paths[0], second), (paths[1], b"new")]:
+        with pytest.raises(ValueError, match="a buffer is a mapping of it"):
+            gs.write_many(entries)
+    assert [path.read_bytes() for path in paths] == [b"a" * 9000, b"b" * 9000]
+    gs.write_many([(paths[0], second)])
+    assert paths[0].read_bytes() == b"b" * 9000
 
 
 def test_a_small_file_that_is_being_replaced_arrives_as_one_of_its_versions(tmp_path):

@@ -134,13 +134,13 @@ impl Checked<'static> {
         let (direction, mut files) = (self.direction, Vec::new());
         for CheckedPart { file, part, streams: own, .. } in &self.parts {
             own.0.iter().for_each(|stream| streams.add_stream(stream.clone()));
-            earlier.extend(file.0.jobs.before(direction, &part.hull));
+            earlier.extend(file.jobs_before(direction, &part.hull));
             files.push((file.share(), part.hull.clone()));
         }
         let job = Job::in_background((direction, &streams), earlier, move |cuda| {
             self.record(settings.as_ref(), |recording| self.run(cuda, recording).and_then(|()| rest(cuda, recording)))
         })?;
-        files.into_iter().for_each(|(file, bytes)| file.0.jobs.add(job.clone(), (direction, bytes), true));
+        files.into_iter().for_each(|(file, bytes)| file.add_job(job.clone(), (direction, bytes), true));
         Ok(job)
     }
 }

@@ -1,6 +1,7 @@
 //! The calls of a [`File`].
 
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +14,7 @@ use super::context::Context;
 use super::context::mailbox::{FEED, SCATTER};
 use super::file_jobs::FileJobs;
 use super::job::{Job, Owned, require_filled};
+use super::named_jobs;
 use super::open::OpenFile;
 use super::options::FileOptions;
 use super::part::Part;
@@ -42,7 +44,9 @@ pub struct File(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     handle: InheritedHandle<OpenFile>,
     mode: Mode,
-    pub(super) jobs: FileJobs,
+    jobs: Arc<FileJobs>,
+    /// The absolute path by which calls on many files know it, unless it is the library's own.
+    named: Option<PathBuf>,
     progress: Arc<AtomicU64>,
 }
 
@@ -59,9 +63,14 @@ impl FileOptions {
 
     /// Errors will call it `name`.
     pub(super) fn open_as(&self, location: &Location, name: &Path) -> Result<File> {
-        let open = OpenFile::new(location, self).map_err(|error| error.on(name))?;
+        let is_named = matches!(location, Location::Path(_)) && !self.settings.is_for_parts;
+        let named = is_named.then(|| std::path::absolute(name).ok()).flatten();
+        let direction = if self.mode == Mode::Create { Direction::Write } else { Direction::Read };
+        let mut earlier = named.iter().flat_map(|path| named_jobs::before_file(direction, path));
+        let open = earlier.try_for_each(|job| job.wait_for_end()).and_then(|()| OpenFile::new(location, self));
+        let open = open.map_err(|error| error.on(name))?;
         Device::current().into_iter().for_each(preload_kernels);
-        Ok(File::over(open, name))
+        Ok(File::over(open, name, named.clone()))
     }
 }
 
@@ -86,9 +95,9 @@ impl Waits {
 }
 
 impl File {
-    pub(super) fn over(open: OpenFile, name: &Path) -> Self {
-        let (mode, jobs, progress) = (open.options.mode, FileJobs::default(), open.progress.clone());
-        Self(Arc::new(Shared { handle: InheritedHandle::new(name.into(), open), mode, jobs, progress }))
+    pub(super) fn over(open: OpenFile, name: &Path, named: Option<PathBuf>) -> Self {
+        let (mode, jobs, progress) = (open.options.mode, Arc::default(), open.progress.clone());
+        Self(Arc::new(Shared { handle: InheritedHandle::new(name.into(), open), mode, jobs, named, progress }))
     }
 
     /// Opens a file for reading. [`FileOptions`] has the other ways.
@@ -252,8 +261,21 @@ impl File {
         receipt
     }
 
+    /// The jobs that must end before a call on `bytes`: its own, and those that name its path.
+    pub(super) fn jobs_before(&self, direction: Direction, bytes: &Range<u64>) -> Vec<Job> {
+        let mut jobs = self.0.jobs.before(direction, bytes);
+        jobs.extend(self.0.named.iter().flat_map(|path| named_jobs::before_file(direction, path)));
+        jobs
+    }
+
+    /// See [`FileJobs::add`].
+    pub(super) fn add_job(&self, job: Job, bytes: (Direction, Range<u64>), comes_last: bool) {
+        self.0.jobs.add(job, bytes, comes_last);
+        self.0.named.iter().for_each(|path| named_jobs::add_file(path, &self.0.jobs));
+    }
+
     fn waits_of(&self, part: &Part, streams: impl IntoIterator<Item = Stream>) -> Result<Waits> {
-        let mut waits = Waits { streams: Vec::new(), jobs: self.0.jobs.before(part.direction, &part.hull) };
+        let mut waits = Waits { streams: Vec::new(), jobs: self.jobs_before(part.direction, &part.hull) };
         for stream in streams {
             refuse_capture(&stream, OUTSIDE)?;
             waits.streams.extend((!stream.is_idle()?).then_some(stream));
@@ -295,7 +317,7 @@ impl File {
             open.admit(&part)?;
             Job::queue(self.0.handle.path().clone(), open, part, memory, stream)
         })?;
-        self.0.jobs.add(job.clone(), bytes, false);
+        self.add_job(job.clone(), bytes, false);
         Ok(job)
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpusluice_io::local::{Inode, LocalFile, is_in_memory};
+use gpusluice_io::local::{Inode, LocalFile, is_in_memory, mapped_files};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::context::mailbox::MOST_WORKERS;
@@ -22,7 +22,7 @@ use super::small_files::{STRIDE, SmallFile, SmallFiles};
 use super::transfers::Transfers;
 use crate::memory::{Direction, EarlierWork, MayCallCuda, OUTSIDE, wait_for};
 use crate::record::Recording;
-use crate::{Buffer, Device, Error, ErrorKind, Location, Mode, Receipt, Result, Route, RouteRequest, Stream};
+use crate::{Buffer, Device, Error, ErrorKind, Location, Mode, Place, Receipt, Result, Route, RouteRequest, Stream};
 
 /// Files by name or already open, each with one buffer, for [`FileOptions::read_many`] and its like.
 ///
@@ -193,6 +193,9 @@ impl FileOptions {
                 return Err(Error::invalid("two entries both write it").on(name));
             }
         }
+        if direction == Direction::Write {
+            refuse_mappings_of_targets(named, &found)?;
+        }
         Ok(found)
     }
 
@@ -238,6 +241,27 @@ impl FileOptions {
     }
 }
 
+/// A file is emptied before it is written, so a buffer that maps it, as numpy's memmap does, would lose its bytes first.
+fn refuse_mappings_of_targets(named: &[Named], found: &[Found]) -> Result<()> {
+    let targets: HashSet<_> = found.iter().filter_map(|found| found.drive.zip(found.inode)).collect();
+    let on_host = || named.iter().filter(|entry| entry.buffer.place() == Place::Host && !entry.buffer.is_empty());
+    if targets.is_empty() || on_host().next().is_none() {
+        return Ok(());
+    }
+    let (mut mapped, inodes) = (mapped_files(), HashSet::<u64>::from_iter(targets.iter().map(|target| target.1)));
+    let is_target = |path: &Path| path.metadata().is_ok_and(|facts| targets.contains(&(facts.dev(), facts.ino())));
+    mapped.retain(|file| inodes.contains(&file.inode) && is_target(&file.path));
+    on_host().map(|entry| span_of(&entry.buffer)).try_for_each(|span| {
+        match mapped.get(mapped.partition_point(|file| file.addresses.end <= span.start)) {
+            Some(file) if file.addresses.start < span.end => {
+                Err(Error::invalid("a buffer is a mapping of it, which writing would empty; copy that buffer")
+                    .on(&file.path))
+            }
+            _ => Ok(()),
+        }
+    })
+}
+
 /// How many descriptors one call may have open.
 fn spare_descriptors() -> usize {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
@@ -258,7 +282,7 @@ fn read_small(
         let files = entries.iter().map(small).collect();
         let sample = Mode::Read.open(first)?;
         let source = Arc::new(SmallFiles::new(files, spare_descriptors() / drives.len(), is_in_memory(&sample)));
-        let file = File::over(OpenFile::of_many(source.clone(), options, drive, sample), first);
+        let file = File::over(OpenFile::of_many(source.clone(), options, drive, sample), first, None);
         (0..)
             .zip(entries)
             .try_for_each(|(number, entry)| transfers.add_whole(&file, entry.buffer.lend(), number * STRIDE))?;

@@ -7,6 +7,7 @@
 //! | `many` | Calls on files by name. `small_files` makes one source of a drive's short ones. |
 //! | `transfers`, `checked` | A call on several files, with a queue of parts for each drive and device. |
 //! | `file` | A call on one file. Its ranges are checked into a `part`. |
+//! | `named_jobs`, `file_jobs` | Which earlier jobs a call must follow. |
 //! | `job` | A call that returns at once: stream-ordered, or in the background. |
 //! | `route` | Takes a part's steps, each by its route, and falls back where one does not hold. |
 //! | `run` | The workers that pass a step's tasks through storage and a mover. |
@@ -36,6 +37,7 @@ pub use file::File;
 pub use job::{DeferredCall, Job};
 pub(crate) use job::{filled_check, require_filled};
 pub use many::ManyFiles;
+pub(crate) use named_jobs::wait_for_writes;
 pub use options::FileOptions;
 pub(crate) use plan::thresholds::URLS_AT_ONCE;
 pub(crate) use run::map_side_by_side;

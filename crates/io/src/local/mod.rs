@@ -10,6 +10,7 @@ mod extent;
 mod file;
 mod guard;
 mod inode;
+mod mapped_files;
 mod mapping;
 mod registered;
 mod residency;
@@ -25,6 +26,7 @@ pub use descriptor::{check_close, length_of, link_to, read_at_least, read_exact_
 pub use direct::{Direct, is_fuse};
 pub use extent::{Extent, IoMode};
 pub use file::LocalFile;
+pub use mapped_files::{MappedFile, mapped_files};
 pub use mapping::{Mapping, prefetch};
 pub use residency::{Residency, Share, drive_waits, evict, is_in_memory, is_of_this_machine};
 pub use ring::ring;
