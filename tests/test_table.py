@@ -317,6 +317,16 @@ def test_rows_of_another_shape_are_refused_and_nothing_is_written(tmp_path):
             assert np.array_equal(table[ids].ravel(), rows.ravel())
 
 
+def test_an_array_of_paths_opens_and_one_of_numbers_is_refused(tmp_path):
+    for path in (paths := np.array([str(tmp_path / name) for name in ("a.npy", "b.npy")])):
+        np.save(path, np.arange(3))
+    with gs.Table(paths) as table:
+        assert table[:].tolist() == [0, 1, 2] * 2
+    for wrong in (np.arange(3), 50):
+        with pytest.raises(TypeError, match="opened from a path"):
+            gs.Table(wrong)
+
+
 def test_rows_whose_axes_are_in_another_order_are_refused(tmp_path):
     image = np.arange(24, dtype="f4").reshape(1, 2, 3, 4)
     with gs.Table.create(tmp_path / "images.npy", (1, 2, 3, 4), "f4") as table:

@@ -50,6 +50,11 @@ def in_loader_worker() -> bool:
     return data is not None and data.get_worker_info() is not None
 
 
+def is_array_of_numbers(given: Any) -> bool:
+    """A numpy array may also hold paths."""
+    return hasattr(given, "__dlpack__") and getattr(given.dtype, "kind", None) not in ("U", "S", "O")
+
+
 def is_foreign(array: object) -> bool:
     """Whether it is an array of a framework whose allocator we do not know, such as JAX."""
     known = (("numpy", "ndarray"), ("numpy", "generic"), ("torch", "Tensor"), ("cupy", "ndarray"))

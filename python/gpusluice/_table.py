@@ -96,7 +96,7 @@ class Table:
         offset: int | str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        if not isinstance(path, Iterable | os.PathLike) or hasattr(path, "__dlpack__"):
+        if not isinstance(path, Iterable | os.PathLike) or _frameworks.is_array_of_numbers(path):
             raise TypeError(f"a table is opened from a path or a list of paths, not from {type(path).__name__}")
         paths = list(map(os.fsdecode, [path] if isinstance(path, str | bytes | os.PathLike) else path))
         if not paths:

@@ -200,3 +200,12 @@ def test_checksums_are_the_documented_sum(device):
     tensors = [torch.tensor(list(sample), dtype=torch.uint8, device=device) for sample in samples]
     wanted = [b"".join(expected(sample[at : at + piece]) for at in range(0, len(sample), piece)) for sample in samples]
     assert gs._native.checksums(tensors, piece) == wanted
+
+
+def test_a_sparse_coo_tensor_is_never_left_unloaded(tmp_path):
+    sparse = torch.eye(3).to_sparse()
+    with pytest.raises(dcp.CheckpointException, match="sparse COO"):
+        dcp.save({"a": sparse}, storage_writer=StorageWriter(tmp_path))
+    dcp.save({"a": 5 * torch.eye(3)}, storage_writer=StorageWriter(tmp_path))
+    with pytest.raises(dcp.CheckpointException):
+        dcp.load({"a": sparse}, storage_reader=StorageReader(tmp_path))

@@ -69,3 +69,8 @@ def test_the_first_typed_put_decides_the_type_and_bytes_always_pass(tmp_path):
             store.get(keys, np.zeros((2, 2), np.float32))
         for out in (np.zeros((2, 4), np.float16), np.zeros((2, 8), np.int8), bytearray(16)):
             assert (store.get(keys, out), bytes(out), len(store)) == ([True, True], halves.tobytes(), 2)
+
+
+def test_a_mask_is_not_taken_for_slots(tmp_path):
+    with gs.KvStore(tmp_path, block_bytes=300) as store, pytest.raises(TypeError, match="not bools"):
+        store.put([b"a", b"b"], [np.ascontiguousarray(TRUTH[:, 0])], slots=[True, False])

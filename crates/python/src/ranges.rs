@@ -124,7 +124,12 @@ impl<'a, 'py> Column<'a, 'py> {
         let entries = (start..self.len).zip(ranges);
         let Some(integers) = &self.integers else {
             for (position, range) in entries {
-                let value: i64 = self.object.get_item(position)?.extract()?;
+                let entry = self.object.get_item(position)?;
+                // A mask would pass for zeros and ones.
+                if entry.is_instance_of::<pyo3::types::PyBool>() {
+                    return Err(PyTypeError::new_err(format!("{} must hold integers, not bools", self.name)));
+                }
+                let value: i64 = entry.extract()?;
                 set(range, value.try_into().map_err(|_| self.negative(position))?);
             }
             return Ok(());

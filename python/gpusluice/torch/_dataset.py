@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gpusluice._frameworks import is_array_of_numbers
 from gpusluice._table import Table
 
 
@@ -59,4 +60,4 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
 def _opened(table: Any, options: dict[str, Any]) -> Any:
     if isinstance(table, Table):
         return table
-    return torch.as_tensor(table) if hasattr(table, "__dlpack__") else Table(table, **options)
+    return torch.as_tensor(table) if is_array_of_numbers(table) else Table(table, **options)

@@ -152,5 +152,8 @@ def _stored_form(item: Any, data: Any, copies: _archives.DenseCopies) -> tuple[b
     if item.type != WriteItemType.BYTE_IO and _archives.is_plain(data) and data.numel() > 0:
         head, tail = _archives.wrapping(data.dtype, tuple(data.shape))
         return head, copies.of(item.index.fqn, data), tail
+    if getattr(data, "layout", None) is torch.sparse_coo:
+        # A load into one, also by torch's own reader, would fill a copy and report success.
+        raise NotImplementedError(f"{item.index.fqn!r} is a sparse COO tensor; save its to_sparse_csr() or to_dense()")
     packed = data.getvalue() if item.type == WriteItemType.BYTE_IO else _archives.packed(data)
     return b"", torch.frombuffer(bytearray(packed + b"\0"), dtype=torch.uint8)[:-1], b""
