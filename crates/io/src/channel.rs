@@ -126,6 +126,12 @@ impl Request {
     /// Ends it, and gives the memory back. A read that ended short has failed.
     #[inline]
     pub fn reply(self, outcome: io::Result<Origin>) -> Reply {
+        self.reply_in_place(outcome)
+    }
+
+    /// The same, for a holder that drops it next.
+    #[inline]
+    pub(crate) fn reply_in_place(&self, outcome: io::Result<Origin>) -> Reply {
         Reply { tag: self.tag, opcode: self.opcode, range: self.range(), outcome }
     }
 }

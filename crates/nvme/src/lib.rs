@@ -11,6 +11,7 @@ mod driver;
 mod explain;
 mod layout;
 mod mapping;
+mod merged;
 mod server;
 mod sources;
 mod vfio;

@@ -12,6 +12,7 @@ use gpusluice_io::local::{Extent, IoMode};
 use gpusluice_io::{Channel, Opcode, OwnWrite, Reply, Request, Source, Version, Watch};
 
 use crate::backend::Ticket;
+use crate::merged::Merged;
 use crate::{Backend, Namespace, Status};
 
 /// The bytes of a source that make one namespace. They may start anywhere, and end inside a block.
@@ -121,7 +122,7 @@ impl Backend for Sources {
             None => self.members.iter().map(|_| Outlet::default()).collect(),
         };
         let writes = self.members.iter().map(|_| Writes::default()).collect();
-        Box::new(SourcesChannel { sources: self, outlets, writes, batch: 0 })
+        Box::new(SourcesChannel { sources: self, outlets, writes, merged: Merged::default(), batch: 0 })
     }
 }
 
@@ -142,6 +143,7 @@ struct SourcesChannel<'a> {
     outlets: Vec<Outlet<'a>>,
     /// By namespace.
     writes: Vec<Writes<'a>>,
+    merged: Merged,
     /// The number of the present call of `start`.
     batch: u64,
 }
@@ -231,7 +233,10 @@ impl Channel for SourcesChannel<'_> {
                 admitted = member.source().channel(member.version).map(|channel| outlet.channel = Some(channel));
             }
             request.offset += member.base();
+            // A server's channel merges reads by itself.
+            let last = outlet.requests.last_mut().filter(|_| member.extent.is_some());
             match admitted {
+                Ok(()) if last.is_some_and(|last| self.merged.absorb(last, &request)) => {}
                 Ok(()) => outlet.requests.push(request),
                 Err(error) => replies.push(request.reply(Err(error))),
             }
@@ -244,6 +249,7 @@ impl Channel for SourcesChannel<'_> {
             outlet.in_flight -= replies.len() - before;
         }
         self.finish(&mut replies[first..]);
+        self.merged.answer(replies, first);
     }
 
     /// Only one channel can be waited on at a time, so those with requests share the patience.
@@ -256,6 +262,7 @@ impl Channel for SourcesChannel<'_> {
             outlet.in_flight -= replies.len() - before;
         }
         self.finish(&mut replies[first..]);
+        self.merged.answer(replies, first);
     }
 
     unsafe fn expect_memory(&mut self, addresses: Range<usize>) {

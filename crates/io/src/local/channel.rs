@@ -35,7 +35,7 @@ impl Channel for DescriptorChannel<'_> {
         for request in requests.drain(..) {
             // SAFETY: the caller's promise.
             unsafe {
-                let transfer = Transfer::new(request, self.origin, self.file, 0, 1);
+                let mut transfer = Transfer::new(request, self.origin, self.file, 0, 1);
                 match &mut self.ring {
                     Some(ring) => ring.push(transfer),
                     None => replies.push(transfer.run()),

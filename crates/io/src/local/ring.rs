@@ -33,6 +33,8 @@ pub(super) struct Ring<T> {
     in_flight: Vec<Option<T>>,
     vacant: Vec<usize>,
     waiting: VecDeque<T>,
+    /// Those that wait for room, and those that have been given a place since the last turn.
+    unsubmitted: usize,
     registered: Registered,
     process: Process,
 }
@@ -54,6 +56,7 @@ impl<T: RingOperation> Ring<T> {
             in_flight,
             vacant,
             waiting: VecDeque::new(),
+            unsubmitted: 0,
             registered: Registered::default(),
             process: Process::current(),
         })
@@ -73,13 +76,25 @@ impl<T: RingOperation> Ring<T> {
     ///
     /// # Safety
     /// What its entry refers to is valid until it has ended, and the ring is not dropped before that.
+    #[inline]
     pub(super) unsafe fn push(&mut self, operation: T) {
-        self.waiting.push_back(operation);
+        match self.vacant.pop_if(|_| self.waiting.is_empty()) {
+            Some(place) => self.queue(place, operation),
+            None => self.waiting.push_back(operation),
+        }
+        self.unsubmitted += 1;
+    }
+
+    #[inline]
+    fn queue(&mut self, place: usize, operation: T) {
+        let entry = self.in_flight[place].insert(operation).entry(&self.registered).user_data(place as u64);
+        // SAFETY: the promise made to `push`. The operation stays in `in_flight` until its completion.
+        unsafe { self.ring.submission().push(&entry) }.expect("the ring has an entry for each place");
     }
 
     /// How many operations have not been submitted.
     pub(super) fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.unsubmitted
     }
 
     /// Whether any operation waits for room.
@@ -89,16 +104,15 @@ impl<T: RingOperation> Ring<T> {
 
     /// Submits what fits, waits up to `patience` for `wanted` operations to end, and gives each that has to `ended`,
     /// with the bytes that it moved.
-    pub(super) fn turn(&mut self, wanted: usize, patience: Duration, mut ended: impl FnMut(T, io::Result<usize>)) {
+    pub(super) fn turn(&mut self, wanted: usize, patience: Duration, mut ended: impl FnMut(&mut T, io::Result<usize>)) {
         let taken = self.take_ended(&mut ended);
         while let Some(&place) = self.vacant.last()
-            && let Some(operation) = self.waiting.front_mut()
-            // SAFETY: the promise made to `push`. The operation stays in `in_flight` until its completion.
-            && unsafe { self.ring.submission().push(&operation.entry(&self.registered).user_data(place as u64)) }.is_ok()
+            && let Some(operation) = self.waiting.pop_front()
         {
-            self.in_flight[place] = self.waiting.pop_front();
             self.vacant.pop();
+            self.queue(place, operation);
         }
+        self.unsubmitted = self.waiting.len();
         let wanted = wanted.saturating_sub(taken).min(self.in_flight.len() - self.vacant.len());
         let waits_in_kernel = if patience == Duration::MAX { wanted } else { 0 };
         let has_work = {
@@ -117,13 +131,15 @@ impl<T: RingOperation> Ring<T> {
         self.take_ended(&mut ended);
     }
 
-    fn take_ended(&mut self, ended: &mut impl FnMut(T, io::Result<usize>)) -> usize {
+    fn take_ended(&mut self, ended: &mut impl FnMut(&mut T, io::Result<usize>)) -> usize {
         let before = self.vacant.len();
         for entry in self.ring.completion() {
             let (place, result) = (entry.user_data() as usize, entry.result());
-            if let Some(operation) = self.in_flight[place].take() {
-                self.vacant.push(place);
+            // An operation is large, and moving it would take longer than ending it.
+            if let Some(operation) = &mut self.in_flight[place] {
                 ended(operation, usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)));
+                self.in_flight[place] = None;
+                self.vacant.push(place);
             }
         }
         self.vacant.len() - before

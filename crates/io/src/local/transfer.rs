@@ -31,15 +31,17 @@ pub(super) struct Transfer<'a> {
 unsafe impl Send for Transfer<'_> {}
 
 impl<'a> Transfer<'a> {
-    /// The request's offsets count from `base` of `file`. A write is already aligned.
+    /// The request's offsets count from `base` of `file`. `alignment` is a power of two, to which a write is aligned already.
     ///
     /// # Safety
     /// The request's memory is valid until its reply.
+    #[inline]
     pub(super) unsafe fn new(request: Request, origin: Origin, file: &'a File, base: u64, alignment: u64) -> Self {
         let len = if request.opcode == Opcode::Read { request.payload.len() } else { request.needed };
         let (offset, end) = (base + request.offset, base + request.offset + len as u64);
-        let span = offset - offset % alignment..end.next_multiple_of(alignment);
-        let fits = |&start: &*mut u8| span == (offset..end) && (start as u64).is_multiple_of(alignment);
+        let below = alignment - 1;
+        let span = offset & !below..(end + below) & !below;
+        let fits = |&start: &*mut u8| span == (offset..end) && start as u64 & below == 0;
         let buffer = request.payload.contiguous().filter(fits).unwrap_or(null_mut());
         Self { request, origin, file, offset, span, alignment, buffer, bounce: Vec::new() }
     }
@@ -60,25 +62,29 @@ impl<'a> Transfer<'a> {
     }
 
     /// Does all of it with plain calls.
-    pub(super) fn run(self) -> Reply {
+    pub(super) fn run(&mut self) -> Reply {
         match self.request.opcode {
-            Opcode::Flush => self.request.reply(self.file.sync_data().map(|()| self.origin)),
+            Opcode::Flush => self.request.reply_in_place(self.file.sync_data().map(|()| self.origin)),
             _ => self.finish_from(0),
         }
     }
 
     /// Takes a ring's result. Plain calls finish what the ring has left, or say what is wrong.
-    pub(super) fn after_ring(self, moved: io::Result<usize>) -> Reply {
+    #[inline]
+    pub(super) fn after_ring(&mut self, moved: io::Result<usize>) -> Reply {
         match moved {
+            Ok(moved) if moved as u64 == self.span.end - self.span.start && self.bounce.is_empty() => {
+                self.request.reply_in_place(Ok(self.origin))
+            }
             Ok(moved) => self.finish_from(moved),
             Err(error) if matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::EOPNOTSUPP)) => {
                 self.run()
             }
-            Err(error) => self.request.reply(Err(error)),
+            Err(error) => self.request.reply_in_place(Err(error)),
         }
     }
 
-    fn finish_from(mut self, done: usize) -> Reply {
+    fn finish_from(&mut self, done: usize) -> Reply {
         let ((buffer, len), skipped) = (self.buffer(), (self.offset - self.span.start) as usize);
         let (rest, offset) = (buffer.wrapping_add(done), self.span.start + done as u64);
         let needed = (skipped + self.request.needed).saturating_sub(done);
@@ -93,11 +99,12 @@ impl<'a> Transfer<'a> {
                 _ => write_all_at(self.file, rest, needed, offset),
             }
         };
-        self.request.reply(outcome.map(|()| self.origin))
+        self.request.reply_in_place(outcome.map(|()| self.origin))
     }
 }
 
 impl RingOperation for Transfer<'_> {
+    #[inline]
     fn entry(&mut self, registered: &Registered) -> squeue::Entry {
         let (descriptor, (buffer, len)) = (types::Fd(self.file.as_raw_fd()), self.buffer());
         match (self.request.opcode, registered.place_of(self.file).map(types::Fixed)) {

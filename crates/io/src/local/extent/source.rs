@@ -176,7 +176,7 @@ impl ExtentChannel<'_> {
         }
         let (descriptor, alignment) = direct.map_or((local.file(), 1), |direct| (direct.file(), direct.block()));
         // SAFETY: the caller's promise.
-        let transfer = unsafe { Transfer::new(request, origin, descriptor, extent.range.start, alignment) };
+        let mut transfer = unsafe { Transfer::new(request, origin, descriptor, extent.range.start, alignment) };
         // These end in the page cache, and io_uring would only hand them to another thread.
         if origin == Origin::Resident || (opcode, origin) == (Opcode::Write, Origin::Buffered) {
             return replies.push(transfer.run());
