@@ -1,6 +1,6 @@
 //! `gpusluice bench`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gpusluice_bench::{Settings, State};
 
@@ -53,9 +53,18 @@ pub(crate) struct Args {
     transfer: Transfer,
 }
 
+/// Whether `path` exists, and it or the file that it links to is inside `folder`.
+fn lies_in(path: &Path, folder: &Path) -> bool {
+    let (Ok(folder), Ok(path)) = (folder.canonicalize(), std::path::absolute(path)) else { return false };
+    path.exists() && path.ancestors().take(2).any(|place| place.canonicalize().is_ok_and(|it| it.starts_with(&folder)))
+}
+
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
-        let outputs = Outputs::of_transfer(console, self.file.as_deref().as_slice(), &self.transfer)?;
+        let is_among_the_files = |path: &&Path| self.file.as_deref().is_some_and(|folder| lies_in(path, folder));
+        let inputs =
+            self.file.as_deref().into_iter().chain(self.transfer.receipt.as_deref().filter(is_among_the_files));
+        let outputs = Outputs::of_transfer(console, &Vec::from_iter(inputs), &self.transfer)?;
         let mut settings = Settings::default();
         (settings.file, settings.folder) = (self.file.clone(), self.dir.clone());
         settings.pattern = match self.pattern {

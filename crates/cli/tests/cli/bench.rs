@@ -54,6 +54,9 @@ fn a_folders_files_are_read_in_one_call() {
     let sizes = [("set/a", 5000), ("set/empty", 0), ("set/inner/b", 32 << 20), ("set/.hidden", 7), ("outside", 11)];
     sizes.iter().for_each(|&(name, len)| sandbox.write(name, random(len)));
     std::os::unix::fs::symlink("../outside", sandbox.path("set/link")).unwrap();
+    for input in ["set/inner/b", "set/link"] {
+        sandbox.refuses(&format!("bench set --receipt {input}"), 2, &["would overwrite"]);
+    }
     if !sandbox.has_drive() {
         return;
     }

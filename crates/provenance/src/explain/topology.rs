@@ -76,7 +76,8 @@ impl Reader for Topology {
         if is_row && self.rows.len() < MAX_DEVICES {
             self.rows.push(Row { name: first.to_string(), links: owned(links), affinity: owned(affinity) });
         }
-        is_row
+        // Any text may have a line that looks like a row, so only a matrix with a GPU counts.
+        is_row && self.rows.iter().any(|row| is_numbered(&row.name, "GPU"))
     }
 
     fn finish(mut self: Box<Self>) -> Explanation {

@@ -230,8 +230,14 @@ fn cufile_json_reads_whole_cut_short_or_in_part() {
 
 #[test]
 fn text_of_no_known_kind_is_refused_with_the_known_kinds() {
-    for text in ["", "\n\n", "Error: n of them\nWrite: to me\nNVMe: a fine drive", "{\"name\": \"x\"}", "\u{7f}ELF\x01"]
-    {
+    for text in [
+        "",
+        "\n\n",
+        "Error: n of them\nWrite: to me\nNVMe: a fine drive",
+        "{\"name\": \"x\"}",
+        "\u{7f}ELF\x01",
+        "a? X 5",
+    ] {
         let error = explain(text.as_bytes()).unwrap_err().to_string();
         assert!(
             error.contains("gdscheck, gds_stats, gdsio") && error.ends_with("cufile-json, topology, dmesg"),
