@@ -269,10 +269,34 @@ def test_a_file_and_calls_that_name_its_path_keep_their_order(tmp_path):
                 assert np.unique(out).tolist() == [value + step]
 
 
-def test_an_npy_file_is_loaded_after_the_job_that_writes_it(tmp_path):
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_stream_ordered_write_lands_after_an_earlier_background_one(tmp_path, by_name):
+    path, earlier = tmp_path / "a", np.full(32 << 20, 2, np.uint8)
+    with gs.open(path, "w") as file:
+        gs.write_many([(path, earlier)], background=True) if by_name else file.write(earlier, background=True)
+        file.write_async(b"late", len(earlier) - 4)
+    assert path.read_bytes()[-5:] == b"\2late"
+
+
+def test_a_files_size_and_sync_wait_for_a_job_that_replaces_it(tmp_path):
+    with gs.open(path := tmp_path / "a", "w") as file:
+        gs.write_many([(path, bytes(32 << 20))], background=True)
+        assert file.size == 32 << 20
+        job = gs.write_many([(path, bytes(32 << 20))], background=True)
+        file.sync()
+        assert job.done()
+
+
+def test_a_file_is_opened_after_the_job_that_writes_it(tmp_path):
     np.save(stored := io.BytesIO(), array := np.arange(1 << 20))
-    gs.write_many([(tmp_path / "a.npy", stored.getvalue())], background=True)
-    assert np.array_equal(gs.load_npy(tmp_path / "a.npy", device="cpu", framework="numpy"), array)
+
+    def written(name):
+        gs.write_many([(tmp_path / name, stored.getvalue())], background=True)
+        return tmp_path / name
+
+    assert np.array_equal(gs.load_npy(written("a"), device="cpu", framework="numpy"), array)
+    with gs.Table(written("b"), device="cpu") as table, gs.Volume(written("c"), device="cpu") as volume:
+        assert (table[len(array) - 1], volume.size) == (array[-1], len(stored.getvalue()))
 
 
 def test_a_file_is_not_replaced_by_a_mapping_of_itself(tmp_path):

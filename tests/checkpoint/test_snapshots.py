@@ -87,3 +87,20 @@ def test_an_older_save_never_replaces_a_newer_one(tmp_path):
     older.result()
     dcp.load(loaded := {"step": 0}, storage_reader=StorageReader(tmp_path))
     assert loaded == {"step": 2}
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "shard"),
+    [
+        ("a.safetensors", "a.safetensors", None),
+        ("new/", "new", None),
+        ("new", "new", "16MiB"),
+        ("new", "new/model.safetensors.index.json", "16MiB"),
+    ],
+)
+def test_a_load_waits_for_the_save_before_it(tmp_path, monkeypatch, saved, loaded, shard):
+    monkeypatch.chdir(tmp_path)
+    for value in (1, 2):
+        tensors = {name: torch.full((16 * MIB,), value, dtype=torch.uint8) for name in "ab"}
+        gs.checkpoint.save_file(tensors, saved, max_shard_size=shard, background=True)
+        assert gs.checkpoint.load_file(loaded, device="cpu")["b"][-1] == value

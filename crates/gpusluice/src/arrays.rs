@@ -30,7 +30,7 @@ impl FileOptions {
     /// Reads the header of each .npy file. The error of a file that is damaged or cut short names it.
     pub fn open_npy(&self, locations: impl IntoIterator<Item = impl Into<Location>>) -> Result<NpyFiles> {
         let locations: Vec<Location> = locations.into_iter().map(Into::into).collect();
-        crate::bulk::wait_for_writes(locations.iter().map(Location::name))?;
+        crate::bulk::wait_for_writes(&locations)?;
         let examine = |location: &Location| {
             let location = location.at_one_version(Mode::Read, &self.settings)?;
             let source = location.open(Mode::Read)?;

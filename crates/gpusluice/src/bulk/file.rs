@@ -45,6 +45,8 @@ pub(super) struct Shared {
     handle: InheritedHandle<OpenFile>,
     mode: Mode,
     jobs: Arc<FileJobs>,
+    /// Those of `jobs` that a stream-ordered call must wait for, so that it need not look through its own kind.
+    background_jobs: FileJobs,
     /// The absolute path by which calls on many files know it, unless it is the library's own.
     named: Option<PathBuf>,
     progress: Arc<AtomicU64>,
@@ -66,11 +68,10 @@ impl FileOptions {
         let is_named = matches!(location, Location::Path(_)) && !self.settings.is_for_parts;
         let named = is_named.then(|| std::path::absolute(name).ok()).flatten();
         let direction = if self.mode == Mode::Create { Direction::Write } else { Direction::Read };
-        let mut earlier = named.iter().flat_map(|path| named_jobs::before_file(direction, path));
-        let open = earlier.try_for_each(|job| job.wait_for_end()).and_then(|()| OpenFile::new(location, self));
-        let open = open.map_err(|error| error.on(name))?;
+        let waited = named.iter().try_for_each(|path| named_jobs::wait_before_file(direction, path));
+        let open = waited.and_then(|()| OpenFile::new(location, self)).map_err(|error| error.on(name))?;
         Device::current().into_iter().for_each(preload_kernels);
-        Ok(File::over(open, name, named.clone()))
+        Ok(File::over(open, name, named))
     }
 }
 
@@ -97,7 +98,8 @@ impl Waits {
 impl File {
     pub(super) fn over(open: OpenFile, name: &Path, named: Option<PathBuf>) -> Self {
         let (mode, jobs, progress) = (open.options.mode, Arc::default(), open.progress.clone());
-        Self(Arc::new(Shared { handle: InheritedHandle::new(name.into(), open), mode, jobs, named, progress }))
+        let (handle, background_jobs) = (InheritedHandle::new(name.into(), open), FileJobs::default());
+        Self(Arc::new(Shared { handle, mode, jobs, background_jobs, named, progress }))
     }
 
     /// Opens a file for reading. [`FileOptions`] has the other ways.
@@ -179,6 +181,7 @@ impl File {
     /// Waits for its jobs, and makes every write so far durable.
     pub fn sync(&self) -> Result<()> {
         self.with_open(|open| {
+            self.wait_for_writes_by_name()?;
             let jobs = self.0.jobs.settle()?;
             open.recorder.count_failure(Operation::Write, open.sync().map_err(|error| error.on(self.path()))).and(jobs)
         })
@@ -206,7 +209,7 @@ impl File {
     /// Its length in bytes now.
     #[expect(clippy::len_without_is_empty, reason = "the length is asked of the system, and may fail")]
     pub fn len(&self) -> Result<u64> {
-        self.with_open(|open| open.len())
+        self.with_open(|open| self.wait_for_writes_by_name().and_then(|()| open.len()))
     }
 
     /// The path by which it was opened.
@@ -268,10 +271,27 @@ impl File {
         jobs
     }
 
-    /// See [`FileJobs::add`].
-    pub(super) fn add_job(&self, job: Job, bytes: (Direction, Range<u64>), comes_last: bool) {
-        self.0.jobs.add(job, bytes, comes_last);
-        self.0.named.iter().for_each(|path| named_jobs::add_file(path, &self.0.jobs));
+    /// Those empty the file first.
+    fn wait_for_writes_by_name(&self) -> Result<()> {
+        self.0.named.iter().try_for_each(|path| named_jobs::wait_before_file(Direction::Read, path))
+    }
+
+    /// A stream-ordered job's workers cannot wait for a background job, whose CUDA calls may wait for their kernel. So
+    /// its caller does.
+    fn wait_for_background(&self, part: &Part) -> Result<()> {
+        let Some(path) = self.0.named.as_ref().filter(|_| !part.hull.is_empty()) else { return Ok(()) };
+        self.0.background_jobs.before(part.direction, &part.hull).iter().try_for_each(Job::wait_for_end)?;
+        named_jobs::wait_before_file(part.direction, path)
+    }
+
+    /// A background job has waited for all of [`File::jobs_before`] it.
+    pub(super) fn add_job(&self, job: Job, bytes: (Direction, Range<u64>), is_background: bool) {
+        self.0.jobs.add(job.clone(), bytes.clone(), is_background);
+        let Some(path) = &self.0.named else { return };
+        named_jobs::add_file(path, &self.0.jobs);
+        if is_background {
+            self.0.background_jobs.add(job, bytes, true);
+        }
     }
 
     fn waits_of(&self, part: &Part, streams: impl IntoIterator<Item = Stream>) -> Result<Waits> {
@@ -315,6 +335,7 @@ impl File {
         let bytes = (part.direction, part.hull.clone());
         let job = self.with_open(|open| {
             open.admit(&part)?;
+            self.wait_for_background(&part)?;
             Job::queue(self.0.handle.path().clone(), open, part, memory, stream)
         })?;
         self.add_job(job.clone(), bytes, false);

@@ -10,8 +10,8 @@ use gpusluice_fork::{Mutex, PerProcess};
 
 use super::file_jobs::FileJobs;
 use super::job::Job;
-use crate::Result;
 use crate::memory::Direction;
+use crate::{Location, Result};
 
 /// By absolute path.
 static JOBS: PerProcess<Mutex<HashMap<PathBuf, Jobs>>> = PerProcess::new();
@@ -51,9 +51,9 @@ pub(super) fn before<'a>(direction: Direction, paths: impl Iterator<Item = &'a P
     earlier
 }
 
-/// Waits for the jobs that a read of `paths` must follow.
-pub(crate) fn wait_for_writes<'a>(paths: impl Iterator<Item = &'a Path>) -> Result<()> {
-    before(Direction::Read, paths).iter().try_for_each(Job::wait_for_end)
+/// Waits for the jobs that are writing any of `locations`.
+pub(crate) fn wait_for_writes(locations: &[Location]) -> Result<()> {
+    before(Direction::Read, locations.iter().map(Location::name)).iter().try_for_each(Job::wait_for_end)
 }
 
 /// The jobs by name that a File must follow. `path` is absolute.
@@ -62,6 +62,11 @@ pub(super) fn before_file(direction: Direction, path: &Path) -> Vec<Job> {
         return Vec::new();
     }
     JOBS.get().lock().get(path).map_or(Vec::new(), |known| known.named_before(direction).collect())
+}
+
+/// Waits for those.
+pub(super) fn wait_before_file(direction: Direction, path: &Path) -> Result<()> {
+    before_file(direction, path).iter().try_for_each(Job::wait_for_end)
 }
 
 /// `job` follows all that [`before`] gave.

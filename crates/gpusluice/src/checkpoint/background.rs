@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use gpusluice_fork::{Mutex, PerProcess};
 
+use super::naming::Names;
+use super::remote::Destination;
 use super::{SaveOptions, TensorData};
 use crate::memory::Snapshot;
 use crate::pending::{Pending, Promise};
-use crate::{Error, Receipt, Result};
+use crate::{Error, Location, Receipt, Result};
 
 /// Saves that may still be running, by their paths.
 static RUNNING: PerProcess<Mutex<Vec<(PathBuf, Saving)>>> = PerProcess::new();
@@ -72,4 +74,19 @@ pub(super) fn wait_for_earlier(path: &Path) -> Result<()> {
         .iter()
         .filter(|(other, _)| other == path || crate::Save::would_overwrite(other, path))
         .try_for_each(|(_, saving)| saving.0.wait_for_end())
+}
+
+/// Lets a load see what this process has already begun to save or write there.
+pub(super) fn wait_for_own_writes(locations: &[Location]) -> Result<()> {
+    crate::bulk::wait_for_writes(locations)?;
+    if RUNNING.get().lock().iter().all(|(_, saving)| saving.done()) {
+        return Ok(());
+    }
+    locations.iter().try_for_each(|location| match location {
+        Location::Url(url) => Destination::of(url).map_or(Ok(()), |to| wait_for_earlier(to.single().name())),
+        // A name that is not there yet may be a file or a folder.
+        _ => [false, true]
+            .into_iter()
+            .try_for_each(|is_sharded| wait_for_earlier(&Names::of(location.name(), is_sharded).single)),
+    })
 }

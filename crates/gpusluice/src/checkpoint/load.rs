@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use super::background::wait_for_own_writes;
 use super::index::Index;
 use super::naming::{self, Found};
 use super::remote::Listing;
@@ -74,7 +75,9 @@ impl Checkpoint {
 
     /// [`Checkpoint::open`], with the route and the other settings of `options` but not its mode.
     pub fn open_with(location: impl Into<Location>, options: &FileOptions) -> Result<Self> {
-        let opened = match &location.into() {
+        let location = location.into();
+        wait_for_own_writes(std::slice::from_ref(&location))?;
+        let opened = match &location {
             Location::Path(path) => Self::open_path(path, options),
             Location::Url(url) => Self::open_url(url, options),
             other => Self::open_listed(std::slice::from_ref(other), options),
@@ -84,6 +87,7 @@ impl Checkpoint {
 
     /// Opens just these files, as one checkpoint. Of two tensors with one name, that of the later file counts.
     pub fn open_files(files: &[Location], options: &FileOptions) -> Result<Self> {
+        wait_for_own_writes(files)?;
         Recorder::new(&options.settings).count_failure(Operation::Read, Self::open_listed(files, options))
     }
 

@@ -74,6 +74,7 @@ impl TableOptions {
     }
 
     fn all_at_one_version(&self, locations: &[Location]) -> Result<Vec<Location>> {
+        crate::bulk::wait_for_writes(locations)?;
         let fix = |location: &Location| location.at_one_version(self.mode, &self.settings);
         let has_urls = locations.iter().any(|location| matches!(location, Location::Url(_)));
         let at_once = if has_urls { crate::bulk::URLS_AT_ONCE } else { 1 };
