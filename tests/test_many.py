@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -285,6 +286,22 @@ def test_a_files_size_and_sync_wait_for_a_job_that_replaces_it(tmp_path):
         job = gs.write_many([(path, bytes(32 << 20))], background=True)
         file.sync()
         assert job.done()
+        file.write(bytes(32 << 20), file.size, background=True)
+        assert file.size == 64 << 20
+
+
+def test_jobs_that_two_threads_queue_at_once_take_turns(tmp_path):
+    contents, barrier = [b"a" * (8 << 20), b"b" * (1 << 20)], threading.Barrier(2)
+
+    def queue(content):
+        barrier.wait()
+        return gs.write_many([(tmp_path / "a", content)], background=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(100):
+            for job in pool.map(queue, contents):
+                job.wait()
+            assert (tmp_path / "a").read_bytes() in contents
 
 
 def test_a_file_is_opened_after_the_job_that_writes_it(tmp_path):

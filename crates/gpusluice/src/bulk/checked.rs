@@ -1,15 +1,18 @@
 //! The parts of a call once they have been checked: a queue for each drive and device, all at work at once.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use gpusluice_fork::{Mutex, PerProcess};
 use gpusluice_io::local::LocalFile;
 
 use super::context::Context;
 use super::file::File;
 use super::job::Job;
+use super::named_jobs;
 use super::open::OpenFile;
 use super::part::{Part, refuse_overlap};
 use super::plan::parts_at_once;
@@ -124,14 +127,17 @@ impl<'a> Checked<'a> {
 }
 
 impl Checked<'static> {
-    /// Runs everything, and then `rest`, as one background job. `rest` must follow `streams` and `earlier`.
+    /// Runs everything, and then `rest`, as one background job. `rest` must follow `streams` and the jobs on `paths`.
     pub(super) fn in_background(
         self,
         settings: Option<Settings>,
-        (mut streams, mut earlier): (EarlierWork, Vec<Job>),
+        (mut streams, paths): (EarlierWork, Vec<PathBuf>),
         rest: impl FnOnce(MayCallCuda, &mut Recording) -> Result<()> + Send + 'static,
     ) -> Result<Job> {
-        let (direction, mut files) = (self.direction, Vec::new());
+        // A job takes the place of those that it follows, so none may be added between finding them and listing it.
+        static QUEUEING: PerProcess<Mutex<()>> = PerProcess::new();
+        let (_alone, direction, mut files) = (QUEUEING.get().lock(), self.direction, Vec::new());
+        let mut earlier = named_jobs::before(direction, paths.iter().map(PathBuf::as_path));
         for CheckedPart { file, part, streams: own, .. } in &self.parts {
             own.0.iter().for_each(|stream| streams.add_stream(stream.clone()));
             earlier.extend(file.jobs_before(direction, &part.hull));
@@ -141,6 +147,7 @@ impl Checked<'static> {
             self.record(settings.as_ref(), |recording| self.run(cuda, recording).and_then(|()| rest(cuda, recording)))
         })?;
         files.into_iter().for_each(|(file, bytes)| file.add_job(job.clone(), (direction, bytes), true));
+        named_jobs::add(&job, direction, paths);
         Ok(job)
     }
 }

@@ -126,7 +126,7 @@ impl File {
             let part = Part::new(Direction::Read, &buffer, &whole(&buffer, offset))?;
             self.waits_of(&part, buffer.earlier_work())?.wait()
         })?;
-        let len = self.len()?.saturating_sub(offset).min(buffer.len() as u64);
+        let len = self.with_open(|open| open.len())?.saturating_sub(offset).min(buffer.len() as u64);
         self.read_ranges(buffer, &[ByteRange { file_offset: offset, buffer_offset: 0, len }])
     }
 
@@ -181,7 +181,7 @@ impl File {
     /// Waits for its jobs, and makes every write so far durable.
     pub fn sync(&self) -> Result<()> {
         self.with_open(|open| {
-            self.wait_for_writes_by_name()?;
+            self.wait_for_background(Direction::Read, &(0..u64::MAX))?;
             let jobs = self.0.jobs.settle()?;
             open.recorder.count_failure(Operation::Write, open.sync().map_err(|error| error.on(self.path()))).and(jobs)
         })
@@ -206,10 +206,10 @@ impl File {
         jobs.and(closed)
     }
 
-    /// Its length in bytes now.
+    /// Its length in bytes, once the writes in the background have ended.
     #[expect(clippy::len_without_is_empty, reason = "the length is asked of the system, and may fail")]
     pub fn len(&self) -> Result<u64> {
-        self.with_open(|open| self.wait_for_writes_by_name().and_then(|()| open.len()))
+        self.with_open(|open| self.wait_for_background(Direction::Read, &(0..u64::MAX)).and_then(|()| open.len()))
     }
 
     /// The path by which it was opened.
@@ -271,17 +271,11 @@ impl File {
         jobs
     }
 
-    /// Those empty the file first.
-    fn wait_for_writes_by_name(&self) -> Result<()> {
-        self.0.named.iter().try_for_each(|path| named_jobs::wait_before_file(Direction::Read, path))
-    }
-
-    /// A stream-ordered job's workers cannot wait for a background job, whose CUDA calls may wait for their kernel. So
-    /// its caller does.
-    fn wait_for_background(&self, part: &Part) -> Result<()> {
-        let Some(path) = self.0.named.as_ref().filter(|_| !part.hull.is_empty()) else { return Ok(()) };
-        self.0.background_jobs.before(part.direction, &part.hull).iter().try_for_each(Job::wait_for_end)?;
-        named_jobs::wait_before_file(part.direction, path)
+    /// Waits for the background jobs among [`File::jobs_before`].
+    fn wait_for_background(&self, direction: Direction, bytes: &Range<u64>) -> Result<()> {
+        let Some(path) = self.0.named.as_ref().filter(|_| !bytes.is_empty()) else { return Ok(()) };
+        self.0.background_jobs.before(direction, bytes).iter().try_for_each(Job::wait_for_end)?;
+        named_jobs::wait_before_file(direction, path)
     }
 
     /// A background job has waited for all of [`File::jobs_before`] it.
@@ -335,7 +329,8 @@ impl File {
         let bytes = (part.direction, part.hull.clone());
         let job = self.with_open(|open| {
             open.admit(&part)?;
-            self.wait_for_background(&part)?;
+            // Its workers cannot wait for a background job, whose CUDA calls may wait for their kernel.
+            self.wait_for_background(part.direction, &part.hull)?;
             Job::queue(self.0.handle.path().clone(), open, part, memory, stream)
         })?;
         self.add_job(job.clone(), bytes, false);

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gpusluice_fork::InheritedLock;
 
@@ -22,6 +24,8 @@ struct State {
     next: u64,
     /// The length at which settled jobs are next looked for.
     sweep_at: usize,
+    /// The entries that searches have passed over since the last sweep. Enough of them pay for another.
+    passed: AtomicUsize,
 }
 
 #[derive(Clone, Debug)]
@@ -39,9 +43,9 @@ struct Index {
 }
 
 impl Index {
-    fn overlapping(&self, bytes: &Range<u64>) -> impl Iterator<Item = ((u64, u64), u64)> {
-        let near = self.ends.range((bytes.start.saturating_sub(self.longest), 0)..(bytes.end, 0));
-        near.map(|(&key, &end)| (key, end)).filter(|(_, end)| *end > bytes.start)
+    /// Those that may overlap `bytes`. They do if they end after its start.
+    fn near(&self, bytes: &Range<u64>) -> impl Iterator<Item = ((u64, u64), u64)> {
+        self.ends.range((bytes.start.saturating_sub(self.longest), 0)..(bytes.end, 0)).map(|(&key, &end)| (key, end))
     }
 }
 
@@ -54,16 +58,25 @@ impl FileJobs {
         } else {
             &state.by_start[Direction::Write as usize..]
         };
-        let keys = sides.iter().flat_map(|index| index.overlapping(bytes));
-        keys.filter_map(|((_, number), _)| Some(state.all.get(&number)?.job.clone())).collect()
+        let mut count = 0;
+        let keys = sides
+            .iter()
+            .flat_map(|index| index.near(bytes))
+            .inspect(|_| count += 1)
+            .filter(|(_, end)| *end > bytes.start);
+        let jobs = keys.filter_map(|((_, number), _)| Some(state.all.get(&number)?.job.clone())).collect();
+        if count > 0 && state.passed.fetch_add(count, Relaxed) > 8 * state.all.len() {
+            drop(state);
+            self.forget_settled();
+        }
+        jobs
     }
 
     /// `comes_last` says that it waits for the jobs [`FileJobs::before`] it. A write then stands for those that it covers.
     pub(super) fn add(&self, job: Job, (direction, bytes): (Direction, Range<u64>), comes_last: bool) {
         let mut state = self.0.write();
         for index in state.by_start.iter_mut().filter(|_| comes_last && direction == Direction::Write) {
-            let covered =
-                index.overlapping(&bytes).filter(|((start, _), end)| bytes.start <= *start && *end <= bytes.end);
+            let covered = index.near(&bytes).filter(|((start, _), end)| bytes.start <= *start && *end <= bytes.end);
             covered.collect::<Vec<_>>().iter().for_each(|(key, _)| _ = index.ends.remove(key));
         }
         let number = state.next;
@@ -88,7 +101,7 @@ impl FileJobs {
             state.by_start[*direction as usize].ends.remove(&(*start, *number));
         }
         state.by_start.iter_mut().filter(|index| index.ends.is_empty()).for_each(|index| index.longest = 0);
-        state.sweep_at = 2 * state.all.len() + 3;
+        (state.sweep_at, state.passed) = (2 * state.all.len() + 3, 0.into());
     }
 
     /// Waits for every job, and gives the first failure that nobody has seen. The outer error is an interrupt, which

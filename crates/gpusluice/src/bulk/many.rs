@@ -151,14 +151,12 @@ impl FileOptions {
                 paths.push(path.clone());
             }
         }
-        let (options, earlier) = (self.clone(), named_jobs::before(direction, paths.iter().map(PathBuf::as_path)));
+        let options = self.clone();
         let rest = move |cuda, recording: &mut Recording| {
             let found = options.examine(direction, &named, &open_inodes, recording)?;
             options.move_named(direction, &named, &found, cuda, recording)
         };
-        let job = open.check(direction)?.in_background(Some(self.settings.clone()), (streams, earlier), rest)?;
-        named_jobs::add(&job, direction, paths);
-        Ok(job)
+        open.check(direction)?.in_background(Some(self.settings.clone()), (streams, paths), rest)
     }
 
     /// `call` of each of `entries`, on several threads, and those threads' CPU time. For URLs they mostly wait.

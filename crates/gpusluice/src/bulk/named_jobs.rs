@@ -28,12 +28,19 @@ struct Jobs {
 }
 
 impl Jobs {
-    fn named_before(&self, direction: Direction) -> impl Iterator<Item = Job> {
-        let reads = self.reads.iter().filter(move |_| direction == Direction::Write);
-        self.write.iter().chain(reads).filter(|job| !job.done()).cloned()
+    fn named_before(&mut self, direction: Direction) -> impl Iterator<Item = Job> {
+        self.write.take_if(|write| write.done());
+        let reads = match direction {
+            Direction::Read => &[][..],
+            Direction::Write => {
+                self.reads.retain(|read| !read.done());
+                &self.reads
+            }
+        };
+        self.write.iter().chain(reads).cloned()
     }
 
-    fn is_over(&self) -> bool {
+    fn is_over(&mut self) -> bool {
         self.named_before(Direction::Write).next().is_none()
             && self.of_files.iter().all(|jobs| jobs.strong_count() == 0)
     }
@@ -41,8 +48,10 @@ impl Jobs {
 
 /// The jobs that a call on `paths` must follow.
 pub(super) fn before<'a>(direction: Direction, paths: impl Iterator<Item = &'a Path>) -> Vec<Job> {
-    let (jobs, mut earlier, mut of_files) = (JOBS.get().lock(), Vec::new(), Vec::new());
-    for known in paths.take_while(|_| !jobs.is_empty()).filter_map(|path| jobs.get(&std::path::absolute(path).ok()?)) {
+    let (mut jobs, mut earlier, mut of_files) = (JOBS.get().lock(), Vec::new(), Vec::new());
+    let has_any = !jobs.is_empty();
+    for path in paths.take_while(|_| has_any).filter_map(|path| std::path::absolute(path).ok()) {
+        let Some(known) = jobs.get_mut(&path) else { continue };
         earlier.extend(known.named_before(direction));
         of_files.extend(known.of_files.iter().filter_map(Weak::upgrade));
     }
@@ -61,7 +70,7 @@ pub(super) fn before_file(direction: Direction, path: &Path) -> Vec<Job> {
     if !HAS_HAD_ANY.load(SeqCst) {
         return Vec::new();
     }
-    JOBS.get().lock().get(path).map_or(Vec::new(), |known| known.named_before(direction).collect())
+    JOBS.get().lock().get_mut(path).map_or(Vec::new(), |known| known.named_before(direction).collect())
 }
 
 /// Waits for those.
@@ -71,6 +80,9 @@ pub(super) fn wait_before_file(direction: Direction, path: &Path) -> Result<()> 
 
 /// `job` follows all that [`before`] gave.
 pub(super) fn add(job: &Job, direction: Direction, paths: Vec<PathBuf>) {
+    if paths.is_empty() {
+        return;
+    }
     HAS_HAD_ANY.store(true, SeqCst);
     let mut jobs = JOBS.get().lock();
     make_room(&mut jobs, paths.len());
