@@ -235,6 +235,20 @@ def test_a_smaller_capacity_keeps_the_most_recently_used_blocks(tmp_path, names)
     assert sum(file.stat().st_size for file in tmp_path.glob("*/kv-blocks.bin")) == 400
 
 
+def test_a_shrinking_that_ended_before_its_files_were_cut_keeps_its_blocks(tmp_path):
+    with gs.KvStore(tmp_path, block_bytes="64k") as store:
+        put(store, range(20))
+        present(store, range(10, 20))
+    whole = {path: path.read_bytes() for path in (tmp_path / "kv-index.bin", tmp_path / "kv-blocks.bin")}
+    gs.KvStore(tmp_path, 10 << 16).close()
+    for path, old in whole.items():
+        with path.open("ab") as file:
+            file.write(old[file.tell() :])
+    (tmp_path / "kv-directory.bin").unlink()
+    with gs.KvStore(tmp_path) as store:
+        assert present(store, range(20)) == [*range(10, 20)]
+
+
 def test_a_kill_while_it_shrinks_leaves_the_kept_blocks_whole(tmp_path):
     with gs.KvStore(tmp_path / "full", block_bytes="64k") as store:
         put(store, range(200))

@@ -1,5 +1,6 @@
 //! Opening a store: making or migrating its files, and joining those who have it open.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -147,7 +148,10 @@ impl Disk {
         }
         directory.inspect(|directory| directory.head().identity.set(0));
         if !records.is_empty() {
-            records.sort_unstable_by_key(|(_, record)| std::cmp::Reverse(record.used));
+            records.sort_unstable_by_key(|(number, record)| (std::cmp::Reverse(record.used), *number));
+            // A block that a killed opener has left in both places needs room only once.
+            let mut seen = HashSet::new();
+            records.retain(|(_, record)| seen.insert(record.key));
             records.truncate(capacity);
             let mut front = vec![None; capacity];
             records
