@@ -51,7 +51,7 @@ def in_loader_worker() -> bool:
 
 
 def is_array_of_numbers(given: Any) -> bool:
-    """A numpy array may also hold paths."""
+    """Whether it is an array of any framework, other than a numpy array that may hold paths."""
     return hasattr(given, "__dlpack__") and getattr(given.dtype, "kind", None) not in ("U", "S", "O")
 
 

@@ -59,10 +59,12 @@ def _one_index(ids: Any) -> Any:
 
 def _ends_in_a_row(shape: tuple[int, ...], row: tuple[int, ...]) -> bool:
     """Its last axes may be the row's in another grouping, but not in another order, as HWC is to CHW."""
-    tails = (shape[axis:] for axis in range(len(shape) + 1))
-    tail = next((tail for tail in tails if math.prod(tail) == math.prod(row)), None)
-    given, wanted = ([length for length in axes if length != 1] for axes in (tail or (), row))
-    return tail is not None and (given == wanted or sorted(given) != sorted(wanted))
+    for axis in range(len(shape) + 1):
+        if math.prod(shape[axis:]) == math.prod(row):
+            given, wanted = ([length for length in axes if length != 1] for axes in (shape[axis:], row))
+            is_permuted = given != wanted and sorted(given) == sorted(wanted)
+            return not is_permuted
+    return False
 
 
 class Table:

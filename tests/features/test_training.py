@@ -128,7 +128,7 @@ def test_a_data_set_takes_the_indices_that_a_tensor_does(tmp_path):
             data[wrong]
 
 
-def test_a_loader_calls_a_subclasss_transform(file, rows):
+def test_a_loader_calls_the_transform_of_a_subclass(file, rows):
     class Doubled(Dataset):
         def __getitem__(self, index):
             row, label = super().__getitem__(index)

@@ -87,9 +87,9 @@ gpusluice_status gpusluice_file_read_ranges(gpusluice_file* file, void* buffer, 
 gpusluice_status gpusluice_file_write_ranges(gpusluice_file* file, const void* buffer, size_t len,
                                              const gpusluice_range* ranges, size_t count, gpusluice_receipt** receipt);
 
-/* The same in the order of `stream`, a cudaStream_t or CUstream (NULL is the default stream). They return at once,
- * having copied `ranges`; the buffer must last until the job has ended. A job that fails still lets its stream go on.
- * `job` may be NULL: then sync or close reports the failure. They first wait for background jobs on the same bytes. */
+/* The same in the order of `stream`, a cudaStream_t or CUstream (NULL is the default stream). They wait only for
+ * background jobs on the same bytes, and copy `ranges`; the buffer must last until the job has ended. A job that fails
+ * still lets its stream go on. `job` may be NULL: then sync or close reports the failure. */
 gpusluice_status gpusluice_file_read_async(gpusluice_file* file, void* buffer, size_t len, uint64_t offset,
                                            void* stream, gpusluice_job** job);
 gpusluice_status gpusluice_file_write_async(gpusluice_file* file, const void* buffer, size_t len, uint64_t offset,

@@ -34,7 +34,7 @@ impl Merged {
         true
     }
 
-    /// Adds a like reply for each read that was merged into one of `replies[first..]`. Their errors are statuses.
+    /// Gives each read that was merged into one of `replies[first..]` the same outcome. Errors there must hold a [`Status`].
     pub(crate) fn answer(&mut self, replies: &mut Vec<Reply>, first: usize) {
         for place in first..replies.len() {
             if self.0.is_empty() {

@@ -186,10 +186,11 @@ impl<'a> Writes<'a> {
 }
 
 impl SourcesChannel<'_> {
-    /// Ends the writes among `replies`, keeps the errors, and puts statuses in their place.
-    fn finish(&mut self, replies: &mut [Reply]) {
+    /// Ends the writes among `replies[first..]`, keeps the errors, puts statuses in their place, and answers the reads
+    /// that were merged into them.
+    fn finish(&mut self, replies: &mut Vec<Reply>, first: usize) {
         let needs_work = |reply: &&mut Reply| reply.opcode != Opcode::Read || reply.outcome.is_err();
-        for Reply { tag, opcode, range, outcome } in replies.iter_mut().filter(needs_work) {
+        for Reply { tag, opcode, range, outcome } in replies[first..].iter_mut().filter(needs_work) {
             let namespace = Ticket::of(*tag).namespace;
             let (member, writes) = (&self.sources.members[namespace], &mut self.writes[namespace]);
             writes.in_flight -= usize::from(*opcode != Opcode::Read);
@@ -213,6 +214,7 @@ impl SourcesChannel<'_> {
             });
             member.errors.lock()[*opcode as usize] = Some(std::mem::replace(error, status.into_error()).into());
         }
+        self.merged.answer(replies, first);
     }
 }
 
@@ -233,7 +235,7 @@ impl Channel for SourcesChannel<'_> {
                 admitted = member.source().channel(member.version).map(|channel| outlet.channel = Some(channel));
             }
             request.offset += member.base();
-            // A server's channel merges reads by itself.
+            // Only local files: a remote source merges its reads by itself.
             let last = outlet.requests.last_mut().filter(|_| member.extent.is_some());
             match admitted {
                 Ok(()) if last.is_some_and(|last| self.merged.absorb(last, &request)) => {}
@@ -248,8 +250,7 @@ impl Channel for SourcesChannel<'_> {
             unsafe { channel.start(&mut outlet.requests, replies) };
             outlet.in_flight -= replies.len() - before;
         }
-        self.finish(&mut replies[first..]);
-        self.merged.answer(replies, first);
+        self.finish(replies, first);
     }
 
     /// Only one channel can be waited on at a time, so those with requests share the patience.
@@ -261,8 +262,7 @@ impl Channel for SourcesChannel<'_> {
             channel.collect(missing, if missing == 0 { Duration::ZERO } else { patience / busy as u32 }, replies);
             outlet.in_flight -= replies.len() - before;
         }
-        self.finish(&mut replies[first..]);
-        self.merged.answer(replies, first);
+        self.finish(replies, first);
     }
 
     unsafe fn expect_memory(&mut self, addresses: Range<usize>) {

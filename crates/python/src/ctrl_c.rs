@@ -67,12 +67,7 @@ pub(crate) fn stoppable<T>(call: impl FnOnce() -> T) -> T {
 /// The first question of a call sets the handler, so a short call makes no system call for it.
 fn was_pressed() -> bool {
     if REPLACED.get().is_none() {
-        // SAFETY: all zeros is a valid action, and the call only fills it in.
-        let current = unsafe {
-            let mut current: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(libc::SIGINT, std::ptr::null(), &mut current);
-            current
-        };
+        let current = action_of(libc::SIGINT);
         WAS_PRESSED.store(false, SeqCst);
         REPLACED.set(Some(current));
         // A child that another thread forked during a call has ours already.
@@ -88,6 +83,15 @@ fn was_pressed() -> bool {
         }
     }
     WAS_PRESSED.load(SeqCst)
+}
+
+pub(crate) fn action_of(signal: c_int) -> libc::sigaction {
+    // SAFETY: all zeros is a valid action, and the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current);
+        current
+    }
 }
 
 fn set_action(action: &libc::sigaction) {

@@ -10,6 +10,8 @@ use pyo3::prelude::*;
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 
+use crate::ctrl_c::action_of;
+
 /// After this long without the interpreter's lock, the process ends without the call.
 const LOCK_SECONDS: u32 = 5;
 
@@ -25,19 +27,10 @@ pub(crate) fn expect_pending_work(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
-fn has_default_action() -> bool {
-    // SAFETY: all zeros is a valid action, and the call only fills it in.
-    unsafe {
-        let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(SIGTERM, std::ptr::null(), &mut current);
-        current.sa_sigaction == libc::SIG_DFL
-    }
-}
-
 /// Makes SIGTERM run `call` before it ends the process. Returns false, and does nothing, if the signal has a handler already.
 #[pyfunction]
 pub(crate) fn call_before_sigterm(call: Py<PyAny>) -> PyResult<bool> {
-    if !has_default_action() {
+    if action_of(SIGTERM).sa_sigaction != libc::SIG_DFL {
         return Ok(false);
     }
     let mut signals = Signals::new([SIGTERM])?;

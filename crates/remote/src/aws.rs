@@ -66,17 +66,19 @@ pub(crate) async fn find(options: &Options, connection: &Arc<Connection>) -> Res
     if is_given || is_anonymous {
         return Ok(Found { builder, has_region, has_keys: !is_anonymous });
     }
-    let (provider, required) = with_one_last_source(provider, options, &profile);
+    let (provider, problem_without_keys) = with_one_last_source(provider, options, &profile);
     let keys = Keys { provider: provider.build(), context, known: None.into() };
     let has_keys = keys.current().await?.is_some();
-    if let Some(problem) = required.filter(|_| !has_keys) {
+    if let Some(problem) = problem_without_keys.filter(|_| !has_keys) {
         return Err(Failure::Invalid(problem));
     }
     Ok(Found { builder: builder.with_credentials(Arc::new(keys)).with_skip_signature(!has_keys), has_region, has_keys })
 }
 
-/// After the stored keys, the library tries four sources and passes over any that fails, which would sign as somebody
-/// else. So this leaves it only the first that is set up, and gives the error for when that must have keys and has none.
+/// After the stored keys, the library tries a web identity, a process, a container's role and an instance's role. It
+/// skips any that fails, and so would sign as somebody else. This keeps only the first of them that is set up.
+///
+/// The message is the error to give if no keys are found. Without one, requests then go unsigned.
 fn with_one_last_source(
     provider: DefaultCredentialProviderBuilder,
     options: &Options,

@@ -44,7 +44,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise TypeError(f"the table is open already, so it cannot take {', '.join(options)}")
         options.setdefault("mode", "r" if freeze else "r+")
         self.table: Table = Table(table, **options) if self._owns_table else table
-        self._is_trainable, self._is_frozen, self.eps = not freeze, freeze, eps
+        self._is_trainable, self.eps = not freeze, eps
         self._group: dict[str, Any] = {"params": [], "lr": lr}
         self._sums: Table | None = None
         self._summed_ids = None
@@ -67,14 +67,14 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     def forward(self, input: Any) -> Any:
         """The rows of the ids in `input`. An id out of range raises IndexError, or in a CUDA graph `table.check()`."""
         lookup, dtype = self._lookup, self._like.dtype
-        if self._is_frozen and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if self.freeze and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             return lookup.rows(input).to(dtype)
         return _lookup.gather(input, self._anchor, lookup.number, lookup.width, dtype)
 
     @property
     def freeze(self) -> bool:
-        """Whether its rows get no gradients. Setting it is `requires_grad_` of the opposite."""
-        return self._is_frozen
+        """Whether its rows get no gradients. `freeze = True` is `requires_grad_(False)`."""
+        return not self._anchor.requires_grad
 
     @freeze.setter
     def freeze(self, freeze: bool) -> None:
@@ -85,7 +85,6 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if requires_grad:
             self._require_trainable()
         self._anchor.requires_grad_(requires_grad)
-        self._is_frozen = not requires_grad
         return self
 
     def _require_trainable(self) -> None:

@@ -61,6 +61,7 @@ fn lies_in(path: &Path, folder: &Path) -> bool {
 
 impl Args {
     pub(crate) fn run(self, console: &Console) -> Outcome {
+        // A folder's files are inputs too, so the receipt may not replace one of them.
         let is_among_the_files = |path: &&Path| self.file.as_deref().is_some_and(|folder| lies_in(path, folder));
         let inputs =
             self.file.as_deref().into_iter().chain(self.transfer.receipt.as_deref().filter(is_among_the_files));

@@ -134,7 +134,7 @@ impl Checked<'static> {
         (mut streams, paths): (EarlierWork, Vec<PathBuf>),
         rest: impl FnOnce(MayCallCuda, &mut Recording) -> Result<()> + Send + 'static,
     ) -> Result<Job> {
-        // A job takes the place of those that it follows, so none may be added between finding them and listing it.
+        // One step finds the earlier jobs and lists this one. Otherwise two threads' jobs could miss each other.
         static QUEUEING: PerProcess<Mutex<()>> = PerProcess::new();
         let (_alone, direction, mut files) = (QUEUEING.get().lock(), self.direction, Vec::new());
         let mut earlier = named_jobs::before(direction, paths.iter().map(PathBuf::as_path));

@@ -45,9 +45,9 @@ pub(super) struct Shared {
     handle: InheritedHandle<OpenFile>,
     mode: Mode,
     jobs: Arc<FileJobs>,
-    /// Those of `jobs` that a stream-ordered call must wait for, so that it need not look through its own kind.
+    /// The background jobs among `jobs`. A stream-ordered call waits only for these, and need not search the rest.
     background_jobs: FileJobs,
-    /// The absolute path by which calls on many files know it, unless it is the library's own.
+    /// Its key in `named_jobs`: its absolute path. None for a URL, and for a file that the library opens for itself.
     named: Option<PathBuf>,
     progress: Arc<AtomicU64>,
 }
@@ -122,11 +122,12 @@ impl File {
     pub fn read_up_to<'a>(&self, buffer: impl Into<Buffer<'a>>, offset: u64) -> Result<Receipt> {
         let buffer = buffer.into();
         // Queued writes may yet lengthen the file.
-        self.with_open(|_| {
+        let file_len = self.with_open(|open| {
             let part = Part::new(Direction::Read, &buffer, &whole(&buffer, offset))?;
-            self.waits_of(&part, buffer.earlier_work())?.wait()
+            self.waits_of(&part, buffer.earlier_work())?.wait()?;
+            open.len()
         })?;
-        let len = self.with_open(|open| open.len())?.saturating_sub(offset).min(buffer.len() as u64);
+        let len = file_len.saturating_sub(offset).min(buffer.len() as u64);
         self.read_ranges(buffer, &[ByteRange { file_offset: offset, buffer_offset: 0, len }])
     }
 
@@ -181,7 +182,7 @@ impl File {
     /// Waits for its jobs, and makes every write so far durable.
     pub fn sync(&self) -> Result<()> {
         self.with_open(|open| {
-            self.wait_for_background(Direction::Read, &(0..u64::MAX))?;
+            self.wait_for_background_writes()?;
             let jobs = self.0.jobs.settle()?;
             open.recorder.count_failure(Operation::Write, open.sync().map_err(|error| error.on(self.path()))).and(jobs)
         })
@@ -209,7 +210,7 @@ impl File {
     /// Its length in bytes, once the writes in the background have ended.
     #[expect(clippy::len_without_is_empty, reason = "the length is asked of the system, and may fail")]
     pub fn len(&self) -> Result<u64> {
-        self.with_open(|open| self.wait_for_background(Direction::Read, &(0..u64::MAX)).and_then(|()| open.len()))
+        self.with_open(|open| self.wait_for_background_writes().and_then(|()| open.len()))
     }
 
     /// The path by which it was opened.
@@ -278,7 +279,11 @@ impl File {
         named_jobs::wait_before_file(direction, path)
     }
 
-    /// A background job has waited for all of [`File::jobs_before`] it.
+    fn wait_for_background_writes(&self) -> Result<()> {
+        self.wait_for_background(Direction::Read, &(0..u64::MAX))
+    }
+
+    /// Lists `job` for later calls to wait for. A background job must itself follow all of [`File::jobs_before`].
     pub(super) fn add_job(&self, job: Job, bytes: (Direction, Range<u64>), is_background: bool) {
         self.0.jobs.add(job.clone(), bytes.clone(), is_background);
         let Some(path) = &self.0.named else { return };

@@ -24,7 +24,7 @@ struct State {
     next: u64,
     /// The length at which settled jobs are next looked for.
     sweep_at: usize,
-    /// The entries that searches have passed over since the last sweep. Enough of them pay for another.
+    /// How many entries searches have looked at since the last sweep. Once that costs more than a sweep, one is made.
     passed: AtomicUsize,
 }
 

@@ -49,8 +49,10 @@ impl Jobs {
 /// The jobs that a call on `paths` must follow.
 pub(super) fn before<'a>(direction: Direction, paths: impl Iterator<Item = &'a Path>) -> Vec<Job> {
     let (mut jobs, mut earlier, mut of_files) = (JOBS.get().lock(), Vec::new(), Vec::new());
-    let has_any = !jobs.is_empty();
-    for path in paths.take_while(|_| has_any).filter_map(|path| std::path::absolute(path).ok()) {
+    if jobs.is_empty() {
+        return earlier;
+    }
+    for path in paths.filter_map(|path| std::path::absolute(path).ok()) {
         let Some(known) = jobs.get_mut(&path) else { continue };
         earlier.extend(known.named_before(direction));
         of_files.extend(known.of_files.iter().filter_map(Weak::upgrade));
@@ -73,7 +75,7 @@ pub(super) fn before_file(direction: Direction, path: &Path) -> Vec<Job> {
     JOBS.get().lock().get_mut(path).map_or(Vec::new(), |known| known.named_before(direction).collect())
 }
 
-/// Waits for those.
+/// Waits for the jobs that [`before_file`] gives.
 pub(super) fn wait_before_file(direction: Direction, path: &Path) -> Result<()> {
     before_file(direction, path).iter().try_for_each(Job::wait_for_end)
 }

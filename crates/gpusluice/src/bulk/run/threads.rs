@@ -17,7 +17,7 @@ pub(in crate::bulk) fn side_by_side<T: Send>(
     device: Device,
     worker: &(impl Fn(usize) -> Result<T> + Sync),
 ) -> Result<(Vec<T>, Duration)> {
-    // Ctrl-C is watched for from this thread's first check, which must not wait for a turn behind the helpers.
+    // The first check starts to watch for Ctrl-C. On a busy machine the helpers could otherwise run long before it.
     interrupt::check()?;
     let (outcome, must_stop) = (Mutex::new(Ok((Vec::new(), Duration::ZERO))), AtomicBool::new(false));
     let enter = |result: Result<Option<T>>, time| {
