@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use gpusluice_device::{Deferred, Device, Event, Memory, Pinned, Stream};
+use gpusluice_device::{Deferred, Device, Event, Memory, Pinned, Stream, StreamId};
 use gpusluice_fork::Mutex;
 
 use crate::Result;
@@ -121,12 +121,22 @@ impl Allocation for Ordered {
 
 pub(crate) type Kept = Box<dyn Any + Send>;
 
+/// What the work on `stream` needs until it has passed `after`.
+#[derive(Debug)]
+struct Loan {
+    stream: StreamId,
+    after: Event,
+    _needed: Kept,
+}
+
 /// A pool of device memory for work that is queued and not waited for.
 #[derive(Debug, Default)]
 pub(crate) struct StreamPool {
     pool: Pool<Ordered>,
-    /// What queued work still needs, and the event that follows that work. A graph has none: it may run at any time.
-    lent: Mutex<Vec<(Option<Event>, Kept)>>,
+    /// Oldest first.
+    lent: Mutex<Vec<Loan>>,
+    /// What is kept to the end, as for a graph, which may run at any time.
+    given: Mutex<Vec<Kept>>,
 }
 
 impl StreamPool {
@@ -142,17 +152,19 @@ impl StreamPool {
         if stream.is_capturing()? {
             let memory = Deferred::new(Memory::new(stream.device(), bytes as usize)?);
             let queued = queue(memory.address());
-            self.lent.lock().push((None, Box::new((memory, needed))));
+            self.given.lock().push(Box::new((memory, needed)));
             return queued;
         }
-        self.settle();
+        let spare = self.end_loans();
         let scratch = self
             .pool
             .take_where(stream.device(), bytes as usize, |it| it.stream.get() == stream.as_raw() || it.is_idle())?;
         // One handle can name several streams: each thread's default one.
         stream.wait_for(&scratch.used)?;
         let queued = queue(scratch.memory.address());
-        needed.into_iter().for_each(|needed| self.lend(stream, needed));
+        if let Some(needed) = needed {
+            self.lend(stream, needed, spare);
+        }
         stream.record(&scratch.used)?;
         scratch.stream.set(stream.as_raw());
         queued
@@ -161,19 +173,33 @@ impl StreamPool {
     /// Keeps `needed` until the work that is on `stream` now has ended.
     pub(crate) fn keep(&self, stream: &Stream, needed: Kept) {
         if stream.is_capturing().unwrap_or(true) {
-            return self.lent.lock().push((None, needed));
+            return self.given.lock().push(needed);
         }
-        self.lend(stream, needed);
-        self.settle();
+        self.lend(stream, needed, self.end_loans());
     }
 
-    fn lend(&self, stream: &Stream, needed: Kept) {
-        let after = stream.mark().ok();
-        self.lent.lock().push((after, needed));
+    fn lend(&self, stream: &Stream, needed: Kept, spare: Option<Event>) {
+        match spare.filter(|event| stream.record(event).is_ok()).or_else(|| stream.mark().ok()) {
+            Some(after) => self.lent.lock().push(Loan { stream: stream.id(), after, _needed: needed }),
+            None => self.given.lock().push(needed),
+        }
     }
 
     /// Lets go of what finished work needed.
     pub(crate) fn settle(&self) {
-        self.lent.lock().retain(|(after, _)| after.as_ref().is_none_or(|event| !event.is_done().unwrap_or(true)));
+        self.end_loans();
+    }
+
+    /// Returns one of their events, to be used again. A stream is asked only up to its first unfinished work, or a
+    /// long queue would slow every call.
+    fn end_loans(&self) -> Option<Event> {
+        let mut busy = Vec::new();
+        let has_ended = |loan: &mut Loan| {
+            if !busy.contains(&loan.stream) && !loan.after.is_done().unwrap_or(true) {
+                busy.push(loan.stream);
+            }
+            !busy.contains(&loan.stream)
+        };
+        self.lent.lock().extract_if(.., has_ended).last().map(|loan| loan.after)
     }
 }
