@@ -43,6 +43,8 @@ def test_the_receipt_has_the_first_failure(program, path):
     facts = run(program, "wrong_calls_get_cufiles_errors", path)[0]["run"]
     assert facts["failed_calls"] > 10
     assert facts["first_failure"].startswith("cuFileHandleRegister: the file is registered already")
+    facts = run(program, "a_deregistered_handle_reads_nothing", path)[0]["run"]
+    assert facts["first_failure"].startswith("cuFileRead: the handle has been deregistered")
 
 
 @pytest.mark.parametrize("route", ["buffered", "mapped"])

@@ -169,6 +169,13 @@ static void wrong_calls_get_cufiles_errors(void) {
     EXPECT(cuFileRead(file, to, 1, 0, 0) == -CU_FILE_HANDLE_NOT_REGISTERED && fcntl(fd, F_GETFD) >= 0);
 }
 
+static void a_deregistered_handle_reads_nothing(void) {
+    CUfileHandle_t file = registered(path, O_RDONLY);
+    char* to = allocate(1);
+    cuFileHandleDeregister(file);
+    EXPECT(cuFileRead(file, to, 1, 0, 0) == -CU_FILE_HANDLE_NOT_REGISTERED && is_untouched(to));
+}
+
 static void vectors_follow_one_another_in_the_file(void) {
     /* Releases before 1.19 do not declare them. */
     typedef ssize_t Vectored(CUfileHandle_t, const struct iovec*, size_t, off_t, unsigned);
@@ -473,6 +480,7 @@ int main(int count, char** words) {
     CASE(reads_take_any_alignment_and_end_short);
     CASE(writes_land_where_they_are_told);
     CASE(wrong_calls_get_cufiles_errors);
+    CASE(a_deregistered_handle_reads_nothing);
     CASE(vectors_follow_one_another_in_the_file);
     CASE(batches_give_each_entry_its_own_count);
     CASE(a_batch_refuses_too_much_and_can_be_cancelled);

@@ -31,6 +31,15 @@ def refusal(prefix, **options):
     return str(raised.value)
 
 
+def test_an_index_is_opened_after_the_job_that_writes_it(prefix, tmp_path):
+    files = [(tmp_path / "first", bytes(64 << 20))]
+    files += [(path.with_name(f"new{path.name[3:]}"), path.read_bytes()) for path in tmp_path.glob("ann_*")]
+    gs.write_many(files[:1], background=True)
+    gs.write_many(files, background=True)
+    with gs.VectorIndex(tmp_path / "new", device="cpu") as index:
+        assert len(index) == 300
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_that_is_cut_short_is_named(name, small, tmp_path):
     small.entries = [0, 5]

@@ -16,7 +16,7 @@ use gpusluice_fork::InheritedLock;
 use super::driver;
 use super::pin_ahead::PinAhead;
 use super::statistics::counting;
-use crate::answer::{Code, Result, given};
+use crate::answer::{Code, Failure, Result, given};
 use crate::arguments::{Direction, Out};
 use crate::session::SESSION;
 
@@ -26,6 +26,10 @@ static HANDLES: InheritedLock<BTreeMap<usize, Arc<Handle>>> = InheritedLock::new
 pub(super) fn new_id() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
     NEXT.fetch_add(16, Relaxed)
+}
+
+fn unknown() -> Failure {
+    Code::HandleNotRegistered.because(Error::invalid("the handle has been deregistered, or was never registered"))
 }
 
 pub(super) struct Handle {
@@ -41,7 +45,7 @@ pub(super) struct Handle {
 impl Handle {
     pub(super) fn find(id: usize) -> Result<Arc<Self>> {
         Code::InvalidValue.unless(id != 0)?;
-        Ok(HANDLES.read().get(&id).cloned().ok_or(Code::HandleNotRegistered)?)
+        HANDLES.read().get(&id).cloned().ok_or_else(unknown)
     }
 
     fn open(descriptor: &Descriptor) -> Result<Self> {
@@ -117,10 +121,7 @@ pub(crate) fn register(out: Out<usize>, descriptor: Option<&Descriptor>) -> Resu
 
 pub(crate) fn deregister(id: usize) -> Result {
     let handle = HANDLES.write().remove(&id);
-    counting(
-        |counted| &mut counted.handles[1],
-        handle.map(|handle| handle.close()).ok_or(Code::HandleNotRegistered.into()),
-    )
+    counting(|counted| &mut counted.handles[1], handle.map(|handle| handle.close()).ok_or_else(unknown))
 }
 
 pub(super) fn close_all() {

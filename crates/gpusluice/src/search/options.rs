@@ -74,7 +74,9 @@ impl IndexOptions {
 
     /// Opens the index with that prefix. See [`IndexPaths::find`] for what else may name one.
     pub fn open(&self, prefix: impl Into<Location>) -> Result<VectorIndex> {
-        let description = Description::read(&IndexPaths::find(prefix)?, &self.settings, self.element, self.metric)?;
+        let paths = IndexPaths::find(prefix)?;
+        crate::bulk::wait_for_writes(&paths.all().map(Location::from))?;
+        let description = Description::read(&paths, &self.settings, self.element, self.metric)?;
         let volume = self.open_nodes(&description).map_err(|error| error.on(&description.nodes.path))?;
         VectorIndex::over(description, volume, self)
     }

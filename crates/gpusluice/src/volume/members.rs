@@ -90,6 +90,7 @@ impl Members {
         windows: Option<Vec<Range<u64>>>,
         options: &VolumeOptions,
     ) -> Result<Self> {
+        crate::bulk::wait_for_writes(locations)?;
         Self::of_sources(
             locations,
             windows,

@@ -27,10 +27,7 @@ impl VolumeOptions {
         match &locations.into_iter().map(Into::into).collect::<Vec<_>>()[..] {
             [Location::Grant(path)] => self.open_front(path, u64::MAX, |_| self.line),
             _ if self.peer.is_some() => Err(Error::invalid("peer placement needs an exclusive grant, and not files")),
-            locations => {
-                crate::bulk::wait_for_writes(locations)?;
-                Volume::over(Members::open(locations, None, self)?, self)
-            }
+            locations => Volume::over(Members::open(locations, None, self)?, self),
         }
     }
 

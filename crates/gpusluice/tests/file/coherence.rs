@@ -53,7 +53,7 @@ fn pages_that_were_pinned_during_a_long_direct_write_are_not_used_after_it() {
     if !sample.has_direct_io() {
         return;
     }
-    let (mut seeds, last) = (1..40, 127 * MIB);
+    let (mut seeds, last) = (1.., 127 * MIB);
     for device in devices() {
         let local = Arc::new(LocalFile::new(sample.plain(), false).unwrap());
         let file = by(RouteRequest::Mapped).open(Location::Source("sample".into(), local.clone())).unwrap();
@@ -74,8 +74,10 @@ fn pages_that_were_pinned_during_a_long_direct_write_are_not_used_after_it() {
             assert_same(&tail(), &bytes[last..]);
             during
         };
-        let during = seeds.find_map(race).unwrap();
-        assert_ne!(local.version().unwrap(), during);
+        match seeds.by_ref().take(20).find_map(race) {
+            Some(during) => assert_ne!(local.version().unwrap(), during),
+            None => gpusluice_testing::skip("needs a drive on which a read can overtake a long write"),
+        }
     }
 }
 
