@@ -122,7 +122,9 @@ if __name__ == "__main__":
 
 
 POOL = """
-import multiprocessing, os, re, signal, sys, time, numpy as np, gpusluice as gs
+import multiprocessing, os, re, signal, sys, time, warnings, numpy as np, gpusluice as gs
+
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
 def write(folder):
     sys.kept = gs.Table.create(f"{folder}/{os.getpid()}.npy", (4, 4), "f4", device="cpu")

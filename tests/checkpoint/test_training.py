@@ -8,16 +8,19 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import pytest
+
+from processes import run
 
 torch = pytest.importorskip("torch", reason="needs torch")
 import torch.distributed.checkpoint as dcp  # noqa: E402
 
 from gpusluice.torch import StorageReader, StorageWriter  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)", "ignore:.*fork")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 
 def losses_of(folder, ranks, part):
@@ -55,16 +58,22 @@ def stored_step(folder):
 
 
 def test_a_save_that_is_killed_leaves_the_old_checkpoint_or_the_new(tmp_path):
-    dcp.save(state_at(0), storage_writer=StorageWriter(tmp_path))
+    # In a new process, since torch cannot plan a save in the forked child of one that has started CUDA.
+    run("import sys, checkpoint.test_training as it; it.kill_saves(sys.argv[1])", tmp_path, timeout=110)
+
+
+def kill_saves(folder):
+    dcp.save(state_at(0), storage_writer=StorageWriter(folder))
     rng, step = random.Random(0), 0
     for _ in range(25):
         saved, report = os.pipe()
         if (child := os.fork()) == 0:
             try:
                 for later in range(step + 1, step + 1000):
-                    dcp.save(state_at(later), storage_writer=StorageWriter(tmp_path))
+                    dcp.save(state_at(later), storage_writer=StorageWriter(folder))
                     os.write(report, b".")
             finally:
+                traceback.print_exc()
                 os._exit(1)
         os.close(report)
         with open(saved, "rb") as reports:
@@ -74,7 +83,7 @@ def test_a_save_that_is_killed_leaves_the_old_checkpoint_or_the_new(tmp_path):
             os.kill(child, signal.SIGKILL)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
             ended = step + 1 + len(reports.read())
-        step = stored_step(tmp_path)
+        step = stored_step(folder)
         assert step in (ended, ended + 1)
 
 
