@@ -1,8 +1,11 @@
 """Grants from Python, through a broker of the test's own over a file."""
 
+import errno
+import os
 import pickle
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -51,6 +54,88 @@ def test_lines_from_before_a_restart_of_the_broker_overwrite_nothing(tmp_path):
         assert table[[0, 1]][:, 0].tolist() == [0, 2]
         table.close()
     assert np.load(path)[:2, 0].tolist() == [0, 2]
+
+
+@contextmanager
+def is_stale(words):
+    with pytest.raises(OSError, match=words) as raised:
+        yield
+    assert raised.value.errno == errno.ESTALE
+
+
+@pytest.fixture
+def zeros(tmp_path):
+    np.save(path := tmp_path / "table.npy", np.zeros((999, 8)))
+    return path
+
+
+def test_an_outside_write_is_seen_and_never_overwritten(zeros, device):
+    with (
+        granted(zeros, "write") as grant,
+        gs.Table(grant, device=device) as reader,
+        gs.Table(grant, device=device, mode="r+") as writer,
+    ):
+        assert not reader[[1]].any()
+        writer.scatter([0], np.ones((1, 8)))
+        np.save(zeros, np.full((999, 8), 5.0))
+        with is_stale("changed"):
+            reader[[1]]
+        with is_stale("dropped"):
+            writer.flush()
+        for table in (reader, writer):
+            table.invalidate()
+            assert (table[[0, 1]] == 5).all()
+    assert (np.load(zeros) == 5).all()
+
+
+def test_a_write_through_the_broker_stops_no_reader(zeros, device):
+    with granted(zeros, "write") as grant, gs.Table(grant, device=device) as reader:
+        reader.check()
+        for row in range(100, 999, 50):
+            with gs.Table(grant, device=device, mode="r+") as writer:
+                writer.scatter(np.arange(row, row + 40), np.ones((40, 8)))
+            assert reader[[row + 20]].all()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_writes_to_a_file_that_has_lost_its_name_fail(zeros, tmp_path, is_replaced):
+    with granted(zeros, "write") as grant:
+        table = gs.Table(grant, device="cpu", mode="r+")
+        table.scatter([0], np.ones((1, 8)))
+        np.save(new := tmp_path / "new.npy", np.zeros((999, 8)))
+        new.replace(zeros) if is_replaced else zeros.unlink()
+        with is_stale("replaced"):
+            table.close()
+        if is_replaced:
+            with is_stale("restart the broker"):
+                gs.Volume(grant, device="cpu")
+        else:
+            with gs.Table(grant, device="cpu") as reader:
+                assert not reader[[1]].any()
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_file_that_shrinks_gives_no_zeros_and_invalidate_finds_its_length(tmp_path, mode):
+    (path := tmp_path / "rows.bin").write_bytes(b"\3" * 64_000)
+    with granted(path, "write") as grant:
+        volume, table = gs.Volume(grant, device="cpu", mode=mode), gs.Table(grant, device="cpu", row_bytes=64)
+        assert table[:500].all()
+        os.truncate(path, 50_000)
+        with is_stale("changed"):
+            table[[790]]
+        volume.invalidate()
+        assert volume.size == 50_000
+        volume.close()
+        with suppress(OSError):
+            table.close()
+
+
+def test_a_receipt_has_what_was_fetched_after_the_broker_has_gone(zeros):
+    with granted(zeros) as grant:
+        (table := gs.Table(grant, device="cpu"))[:]
+    assert table.receipt().fetched_bytes >= 999 * 64
+    with pytest.raises(OSError, match="the broker has gone"):
+        table.close()
 
 
 def test_a_killed_writer_s_child_does_not_keep_its_grant(tmp_path):

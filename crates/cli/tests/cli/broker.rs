@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
+use std::time::Duration;
 
 use gpusluice::{DeviceChoice, Mode, TableOptions, VolumeOptions};
 use gpusluice_nvme::{Opcode, Status};
@@ -266,6 +267,31 @@ fn a_killed_broker_gives_an_error_keeps_what_was_flushed_and_starts_again() {
         (VolumeOptions::new().device(DeviceChoice::Cpu).open([again.at("all")]), vec![0; new.len()]);
     volume.unwrap().read_into(&mut read, 0).unwrap();
     assert!(read == new);
+}
+
+#[test]
+fn a_writer_that_lost_its_turn_keeps_its_lines_unless_another_has_written() {
+    for has_rival in [false, true] {
+        let sandbox = Sandbox::new();
+        sandbox.write("disk", vec![0; 4096]);
+        let broker = Broker::start(&sandbox, &grant(&sandbox, "all", &["disk"], "access = 'write'"));
+        let open = || writing().deadline(Duration::from_secs(1)).open([broker.at("all")]).unwrap();
+        let volume = open();
+        volume.write(&vec![1], 0).unwrap();
+        kill_process(Pid::from_child(&broker.child), Signal::STOP).unwrap();
+        // A volume that has halted gives up its grant, and asks for it again.
+        volume.abort();
+        let unanswered = volume.invalidate();
+        kill_process(Pid::from_child(&broker.child), Signal::CONT).unwrap();
+        says(unanswered.unwrap_err(), "did not answer");
+        if has_rival {
+            let rival = open();
+            rival.write(&vec![2], 1).and_then(|_| rival.close()).unwrap();
+            says(volume.invalidate().unwrap_err(), "another writer meanwhile, so the writes");
+        }
+        volume.invalidate().and_then(|()| volume.close()).unwrap();
+        assert_eq!(sandbox.read("disk")[..2], if has_rival { [0, 2] } else { [1, 0] });
+    }
 }
 
 #[test]

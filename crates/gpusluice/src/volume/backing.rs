@@ -8,7 +8,7 @@ use gpusluice_nvme::{self as nvme, Counts, Sources, Window};
 use gpusluice_provenance::{Control, Fallback, RuledOut, reason};
 
 use super::counters::Unserved;
-use super::grant::Attached;
+use super::grant::{Attached, History};
 use super::mapped::{self, Mapped};
 use super::members::{Member, Members};
 use super::options::VolumeOptions;
@@ -150,8 +150,12 @@ impl Backing {
         }
     }
 
-    pub(super) fn broker(&self) -> Option<u64> {
-        if let Self::Granted(attached) = self { Some(attached.broker) } else { None }
+    pub(super) fn attached(&self) -> Option<&Attached> {
+        if let Self::Granted(attached) = self { Some(attached) } else { None }
+    }
+
+    pub(super) fn history(&self) -> Option<History> {
+        self.attached().map(|attached| attached.history)
     }
 
     /// The slower paths that the server has had to take for `asked`.

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::grant::Grant;
 use super::layout::MOST_LINES;
 use super::options::VolumeOptions;
-use super::stale::{changed, replaced};
+use super::stale::{changed, nameless, replaced};
 use crate::{Error, ErrorKind, Location, Mode, Result, interrupt};
 
 /// Opens a source for a volume. If a file has a writer already, a second is refused before it opens the file for
@@ -258,9 +258,7 @@ impl Members {
 
     /// Fails if a file had been deleted at the last `check`, since what is written there will be gone once it is closed.
     pub(super) fn require_names(&self) -> Result<()> {
-        let Some(member) = self.list.iter().find(|member| member.watch.is_deleted()) else { return Ok(()) };
-        let problem = "it has been deleted or replaced, so the writes are in no file that has a name";
-        Err(Error::from(ErrorKind::Changed(problem.into())).on(&member.path))
+        self.list.iter().find(|member| member.watch.is_deleted()).map_or(Ok(()), |member| Err(nameless(&member.path)))
     }
 
     /// Gives the error that closing the files would. NFS and FUSE report lost writes there.

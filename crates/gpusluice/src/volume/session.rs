@@ -13,13 +13,14 @@ use super::backing::{Backing, Choice};
 use super::cache::Cache;
 use super::counters::Mark;
 use super::fault::first_fault;
-use super::grant::Grant;
+use super::grant::{Grant, History};
 use super::handles::new_handle;
 use super::interrupts::{self, is_interrupt};
 use super::layout::{self, Counters, HALTED_AT, HEALTH_BYTES, MAPPED, OPEN, State, WRITABLE, status, upload};
 use super::members::Members;
 use super::options::VolumeOptions;
 use super::signals::Beacon;
+use super::stale::{changed, nameless};
 use crate::kernels::kernels;
 use crate::record::{Totals, provenance_of_source};
 use crate::{Error, ErrorKind, Receipt, Result, Route, interrupt};
@@ -49,8 +50,8 @@ pub(super) struct Session {
     has_lost_writes: bool,
     /// What kernels had written at the last flush.
     flushed: u64,
-    /// The run of the broker that the cache was filled from.
-    broker: Option<u64>,
+    /// Of the grant that the cache was filled from.
+    history: Option<History>,
     /// Kept here when the device's record is cleared.
     first_error: Option<Error>,
     /// The failure of a kernel that an interrupt stopped, until one call has returned it.
@@ -88,14 +89,14 @@ impl Session {
             served_before: Counts::default(),
             has_lost_writes: false,
             flushed: 0,
-            broker: None,
+            history: None,
             first_error: None,
             stopped_kernel: Mutex::default(),
             counted: Mutex::new((Mark::zero(), Vec::new())),
             members,
         };
         session.attach()?;
-        session.broker = session.backing.broker();
+        session.history = session.backing.history();
         session.opened = Mark::zero();
         session.count_until(&mut session.counted.lock(), session.opened);
         session.reject_if_excluded()?;
@@ -184,6 +185,10 @@ impl Session {
         }
         self.publish(State::default())?;
         self.served_before = self.served();
+        // The broker tells only this attachment.
+        if self.backing.attached().is_some_and(|attached| attached.last_report().has_changed) {
+            let _ = self.remember(Err(changed(self.members.path())));
+        }
         self.has_lost_writes |= self.backing.queues().is_some_and(|queues| queues.sources.has_lost_writes());
         self.choice.fallbacks.extend(self.backing.fallbacks(self.options.settings.route));
         self.backing = Backing::Detached;
@@ -258,9 +263,14 @@ impl Session {
 
     pub(super) fn check_unguarded(&self) -> Result<()> {
         // A change comes first, since it explains the commands that have failed because of it.
-        self.first_error.clone().map_or_else(|| self.members.check(), Err)?;
+        self.first_error.clone().map_or_else(|| self.check_storage(), Err)?;
         self.fault()?;
         if let Backing::Mapped(mapped) = &self.backing { mapped.check(&self.members) } else { Ok(()) }
+    }
+
+    /// Fails if a file has been changed from outside.
+    fn check_storage(&self) -> Result<()> {
+        self.backing.attached().map_or_else(|| self.members.check(), |attached| attached.check(self.members.path()))
     }
 
     /// Keeps `result`'s error if it is the first. An interrupt is no failure of the volume's.
@@ -293,10 +303,22 @@ impl Session {
         unsafe { self.stream.fill(self.books.address() + HEALTH as u64, 0, HEALTH_BYTES) }?;
         self.stream.spin()?;
         // Others may have written meanwhile, and the grant may now stand for other storage.
-        if std::mem::replace(&mut self.broker, self.backing.broker()) != self.broker {
-            self.drop_cache("the broker has been restarted").map_err(|error| error.on(self.members.path()))?;
+        let histories = std::mem::replace(&mut self.history, self.backing.history()).zip(self.history);
+        match histories.and_then(|(earlier, now)| now.break_since(earlier, self.is_writable())) {
+            Some(why) => self.drop_cache(why).map_err(|error| error.on(self.members.path())),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Goes on after `recover` has failed with `error`, if that is because the grant's file has shrunk.
+    fn recover_shorter(&mut self, error: Error) -> Result<()> {
+        if !(self.is_out_of_reach() && matches!(error.kind(), ErrorKind::Changed(_))) {
+            return Err(error);
+        }
+        self.drop_cache("it has been changed or replaced").map_err(|error| error.on(self.members.path()))?;
+        let _ = self.remember(Err(error));
+        self.members.measure()?;
+        self.recover()
     }
 
     /// Empties a cache whose lines no longer match storage. Fails if any had been written since the last flush.
@@ -312,7 +334,7 @@ impl Session {
 
     /// After a change from outside, dirty lines are dropped: writing them back would overwrite that change.
     fn drop_writes_if_changed(&mut self) -> Result<()> {
-        let Err(change) = self.members.check() else { return Ok(()) };
+        let Err(change) = self.check_storage() else { return Ok(()) };
         if !matches!(change.kind(), ErrorKind::Changed(_)) {
             return Err(change);
         }
@@ -340,7 +362,7 @@ impl Session {
             self.drop_writes_if_changed()?;
         }
         if self.beacon.has_fault() || matches!(self.backing, Backing::Detached) {
-            self.recover()?;
+            self.recover().or_else(|error| self.recover_shorter(error))?;
         }
         if matches!(self.backing, Backing::Queued(_) | Backing::Granted(_)) && self.cache.line_count() > 0 {
             self.run(&SETTLE, self.cache.line_count())?;
@@ -367,6 +389,9 @@ impl Session {
         let written = self.mark()?.written();
         if written > 0 {
             self.members.require_names()?;
+            if self.backing.attached().is_some_and(|attached| attached.last_report().is_deleted) {
+                return Err(nameless(self.members.path()));
+            }
         }
         if refusal.is_none() {
             self.flushed = written;
@@ -450,6 +475,7 @@ impl Session {
         let settled = if self.is_writable() || !self.beacon.has_halted() { self.settle() } else { Ok(()) };
         match settled {
             Err(error) if is_interrupt(&error) => Err(error),
+            Err(error) if self.is_writable() && matches!(error.kind(), ErrorKind::Changed(_)) => Err(error),
             _ if !self.is_writable() || self.is_out_of_reach() => Ok(()),
             settled => settled.and(self.members.check_close()),
         }
@@ -470,7 +496,7 @@ impl Session {
         // A read-only volume is closed without being resumed.
         let is_only_interrupted = self.beacon.is_interrupted() && !self.beacon.has_earlier_failure();
         let checked = match is_only_interrupted && !self.beacon.has_stopped_kernel() {
-            true => self.first_error.clone().map_or_else(|| self.members.check(), Err),
+            true => self.first_error.clone().map_or_else(|| self.check_storage(), Err),
             false => self.check(),
         };
         let checked = checked.and(self.take_stopped_kernel());

@@ -9,6 +9,11 @@ pub(super) fn changed(path: &Path) -> Error {
     Error::from(ErrorKind::Changed(message.into())).on(path)
 }
 
+pub(super) fn nameless(path: &Path) -> Error {
+    let message = "it has been deleted or replaced, so the writes are in no file that has a name";
+    Error::from(ErrorKind::Changed(message.into())).on(path)
+}
+
 pub(super) fn replaced(path: &Path) -> Error {
     Error::from(ErrorKind::Changed("another file has taken its name; open it again".into())).on(path)
 }

@@ -1,5 +1,6 @@
 //! What each attached client has taken: memory, and the blocks that nobody else may write meanwhile.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -26,18 +27,17 @@ struct Entry {
     is_leaving: bool,
 }
 
-impl Entry {
-    fn overlaps(&self, holds: &[Hold]) -> bool {
-        let overlap =
-            |(a, ours): &Hold, (b, theirs): &Hold| a == b && ours.start < theirs.end && theirs.start < ours.end;
-        self.holds.iter().any(|ours| holds.iter().any(|theirs| overlap(ours, theirs)))
-    }
+fn overlap(ours: &[Hold], theirs: &[Hold]) -> bool {
+    let meet = |(a, ours): &Hold, (b, theirs): &Hold| a == b && ours.start < theirs.end && theirs.start < ours.end;
+    ours.iter().any(|ours| theirs.iter().any(|theirs| meet(ours, theirs)))
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Claims {
     entries: Mutex<Vec<Entry>>,
     changed: Condvar,
+    /// How many writers each grant's holds have had.
+    writers: Mutex<HashMap<Vec<Hold>, u64>>,
 }
 
 /// Given up when it is dropped.
@@ -51,7 +51,8 @@ impl Claims {
         loop {
             let own = || entries.iter().filter(|entry| entry.user == caller.user);
             let used: u64 = own().map(|entry| entry.memory).sum();
-            let rival = entries.iter().filter(|entry| entry.overlaps(&holds)).min_by_key(|entry| entry.is_leaving);
+            let rival =
+                entries.iter().filter(|entry| overlap(&entry.holds, &holds)).min_by_key(|entry| entry.is_leaving);
             let is_late = started.elapsed() > NOTICING;
             match rival {
                 None if used.saturating_add(memory) <= allowance => break,
@@ -69,6 +70,13 @@ impl Claims {
         let number = entries.last().map_or(0, |last| last.number + 1);
         entries.push(Entry { number, pid: caller.pid, user: caller.user, memory, holds, is_leaving: false });
         Ok(Claim(self, number))
+    }
+
+    /// How many writers have attached to any of `holds`, once a client has that `writes` or not.
+    pub(super) fn count_writers(&self, holds: &[Hold], writes: bool) -> u64 {
+        let mut writers = self.writers.lock();
+        *writers.entry(holds.to_vec()).or_default() += u64::from(writes);
+        writers.iter().filter(|(theirs, _)| overlap(holds, theirs)).map(|(_, count)| count).sum()
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpusluice_fork::Mutex;
 use rustix::event::PollFlags;
@@ -21,6 +21,7 @@ use crate::{Layout, Mapping};
 
 /// A broker that has greeted is alive, but it may have drives to reset and an earlier client's commands to wait for.
 const SETTING_UP: Duration = Duration::from_secs(60);
+const WAIT_STEP: Duration = Duration::from_millis(50);
 
 /// The way to one grant of one broker.
 #[derive(Clone, Debug)]
@@ -55,6 +56,8 @@ pub struct Attachment {
     pub bus: u64,
     /// In exclusive mode, each member's own doorbells, which take the place of the layout's.
     pub doorbells: Vec<Doorbells>,
+    /// Grows by one for each writer that attaches, this one included, and with other programs' changes to its files.
+    pub changes: u64,
 }
 
 /// A controller's doorbell registers. While they are mapped, nobody else can be given the controller.
@@ -149,7 +152,7 @@ impl Client {
             Wish { writable, queues, depth, slots, slot_bytes, peer: peer.map(|peer| (peer.offset, peer.bytes)) };
         let socket = self.connect()?;
         socket.send(&Ask::Attach(self.target.clone(), wish), peer.map(|peer| peer.descriptor).as_slice())?;
-        let (Say::Attached { description, bus, doorbells }, descriptors) =
+        let (Say::Attached { description, bus, doorbells, changes }, descriptors) =
             hear(&socket, self.patience.max(SETTING_UP))?
         else {
             return out_of_turn();
@@ -174,7 +177,7 @@ impl Client {
             })
         });
         let doorbells = doorbells.collect::<io::Result<_>>()?;
-        Ok(Attachment { link: Link::new(socket, self.patience, on_loss)?, description, memory, bus, doorbells })
+        Ok(Attachment { link: Link::new(socket, on_loss)?, description, memory, bus, doorbells, changes })
     }
 }
 
@@ -182,9 +185,8 @@ impl Client {
 #[derive(Debug)]
 pub struct Link {
     line: Arc<Line>,
-    patience: Duration,
-    /// The reports that have been asked for and not yet read.
-    owed: Mutex<usize>,
+    /// When a report was asked for that has not been read.
+    asked: Mutex<Option<Instant>>,
 }
 
 #[derive(Debug)]
@@ -194,9 +196,9 @@ struct Line {
 }
 
 impl Link {
-    fn new(socket: Socket, patience: Duration, on_loss: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+    fn new(socket: Socket, on_loss: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         let line = Arc::new(Line { socket, is_leaving: false.into() });
-        let link = Self { line: line.clone(), patience, owed: Mutex::new(0) };
+        let link = Self { line: line.clone(), asked: Mutex::default() };
         // Commands in flight get no completion from a broker that is killed, so only the socket tells.
         gpusluice_fork::spawn("sluice-link", move || {
             let _ = line.socket.wait(PollFlags::RDHUP, None);
@@ -208,14 +210,21 @@ impl Link {
     }
 
     /// In relay mode, what the broker has done so far. Every completion that has been seen is in it.
-    pub fn report(&self) -> io::Result<Report> {
-        let mut owed = self.owed.lock();
-        self.line.socket.send(&Ask::Report, &[]).about("the broker has gone")?;
-        *owed += 1;
+    ///
+    /// `patience` runs from the oldest question without an answer, so that a silent broker is waited for once. A long
+    /// wait calls `go_on` now and then, and ends if that is false.
+    pub fn report(&self, patience: Duration, mut go_on: impl FnMut() -> bool) -> io::Result<Report> {
+        let (mut asked, socket) = (self.asked.lock(), &self.line.socket);
         loop {
-            let Say::Reported(report) = hear(&self.line.socket, self.patience)?.0 else { return out_of_turn() };
-            *owed -= 1;
-            if *owed == 0 {
+            let is_fresh = asked.is_none();
+            if is_fresh {
+                socket.send(&Ask::Report, &[]).about("the broker has gone")?;
+            }
+            let since = *asked.get_or_insert_with(Instant::now);
+            while since.elapsed() < patience && socket.wait(PollFlags::IN, Some(WAIT_STEP)).is_err() && go_on() {}
+            let Say::Reported(report) = hear(socket, Duration::ZERO)?.0 else { return out_of_turn() };
+            *asked = None;
+            if is_fresh {
                 return Ok(report);
             }
         }

@@ -75,7 +75,11 @@ impl Handler<'_> {
             None => Ok(()),
             Some((Ask::Report, _)) => refuse!(InvalidInput, "there is nothing to report before attaching"),
             Some((Ask::Describe(target), _)) => {
-                socket.send(&Say::Described(self.find(&target)?.describe(self.shared.limits, target.namespace)?), &[])
+                let offer = self.find(&target)?;
+                if let Backing::Relayed(relayed) = &offer.backing {
+                    relayed.require_paths()?;
+                }
+                socket.send(&Say::Described(offer.describe(self.shared.limits, target.namespace)?), &[])
             }
             Some((Ask::Attach(target, wish), mut descriptors)) => {
                 let (offer, peer) = (self.find(&target)?, descriptors.pop());
@@ -110,14 +114,15 @@ impl Handler<'_> {
         writable: bool,
     ) -> io::Result<()> {
         let (Shared { claims, limits, .. }, connection) = (self.shared, self.connection.clone());
-        let (bytes, holds) = (memory::rounded(layout.bytes()), if writable { relayed.holds()? } else { Vec::new() });
-        let claim = claims.take(&connection.caller, bytes as u64, limits.memory, holds)?;
+        let (bytes, holds) = (memory::rounded(layout.bytes()), relayed.holds()?);
+        let taken = if writable { holds.clone() } else { Vec::new() };
+        let claim = claims.take(&connection.caller, bytes as u64, limits.memory, taken)?;
         let (sealed, mapping) = Sealed::new(bytes)?;
         let service =
             relayed.serve(&offer.grant, writable, (layout, mapping), limits.threads, move || connection.evict())?;
-        self.connection
-            .socket
-            .send(&Say::Attached { description, bus: 0, doorbells: Vec::new() }, &[sealed.as_fd()])?;
+        let changes = service.changes + claims.count_writers(&holds, writable);
+        let attached = Say::Attached { description, bus: 0, doorbells: Vec::new(), changes };
+        self.connection.socket.send(&attached, &[sealed.as_fd()])?;
         let ended = self.stay(offer, &claim, Some(&service));
         service.failure().inspect(|failure| self.log(format_args!("{failure}")));
         drop(service);
@@ -154,9 +159,9 @@ impl Handler<'_> {
         // Lending has looked at the controllers afresh.
         let description = offer.describe(limits, target.namespace)?;
         let descriptors: Vec<_> = sealed.iter().map(Sealed::as_fd).chain(loan.descriptors()).collect();
-        self.connection
-            .socket
-            .send(&Say::Attached { description, bus: CLIENT_BUS, doorbells: loan.doorbells() }, &descriptors)?;
+        let changes = claims.count_writers(&exclusive.holds(), wish.writable);
+        let attached = Say::Attached { description, bus: CLIENT_BUS, doorbells: loan.doorbells(), changes };
+        self.connection.socket.send(&attached, &descriptors)?;
         let ended = self.stay(offer, &claim, None);
         drop(loan);
         self.reclaim(sealed);

@@ -10,6 +10,7 @@ use gpusluice_fork::Mutex;
 
 use super::exclusive::{Exclusive, Loanable};
 use super::relayed::Relayed;
+use super::watched::WatchedFiles;
 use super::{Description, Grant, Limits, Log, Mode, Settings, Storage};
 use crate::driver::Drive;
 use crate::explain::{Explain, refuse};
@@ -74,6 +75,7 @@ impl Description {
 pub(super) struct Inventory {
     pub(super) offers: Vec<Offer>,
     pub(super) shared: BTreeMap<PciAddress, Arc<Drive>>,
+    files: WatchedFiles,
     loanable: BTreeMap<PciAddress, Arc<Loanable>>,
     bindings: BTreeMap<PciAddress, Arc<Mutex<Binding>>>,
 }
@@ -122,9 +124,11 @@ impl Inventory {
         Ok(())
     }
 
-    fn backing(&self, grant: &Grant) -> io::Result<Backing> {
+    fn backing(&mut self, grant: &Grant) -> io::Result<Backing> {
         Ok(match &grant.storage {
-            Storage::Files(paths, io_mode) => Backing::Relayed(Relayed::files(grant, paths, *io_mode)?),
+            Storage::Files(paths, io_mode) => {
+                Backing::Relayed(Relayed::files(grant, paths, *io_mode, &mut self.files)?)
+            }
             Storage::Drives(drives, namespace) if grant.mode == Mode::Relay => {
                 let slice = |address| {
                     Relayed::slice(grant, &self.shared[address], *namespace).about(format_args!("drive {address}"))

@@ -11,6 +11,7 @@ mod memory;
 mod protocol;
 mod relayed;
 mod settings;
+mod watched;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -75,6 +75,8 @@ pub(super) enum Say {
         description: Description,
         bus: u64,
         doorbells: Vec<DoorbellPlace>,
+        #[serde(default)]
+        changes: u64,
     },
     Reported(Report),
 }
@@ -150,6 +152,7 @@ impl Description {
 
 /// What the broker has done for a client in relay mode.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Report {
     /// Its server's counts.
@@ -157,11 +160,15 @@ pub struct Report {
     /// The slower paths that files had to take.
     #[serde(rename = "detours")]
     pub fallbacks: Vec<Fallback>,
+    /// Whether another program has written or replaced one of its files since the client attached.
+    pub has_changed: bool,
+    /// Whether one of its files has lost its last name.
+    pub is_deleted: bool,
 }
 
 /// The kinds of error that cross the socket.
-const KINDS: [Errno; 7] =
-    [Errno::NOENT, Errno::ACCESS, Errno::BUSY, Errno::INVAL, Errno::NOMEM, Errno::NOSYS, Errno::TIMEDOUT];
+const KINDS: [Errno; 8] =
+    [Errno::NOENT, Errno::ACCESS, Errno::BUSY, Errno::INVAL, Errno::NOMEM, Errno::NOSYS, Errno::TIMEDOUT, Errno::STALE];
 
 impl Say {
     pub(super) fn refusal(error: &io::Error) -> Self {

@@ -7,11 +7,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpusluice_io::Source;
 use gpusluice_io::local::{Claim, IoMode, LocalFile};
+use gpusluice_io::{Source, Watch};
 
 use super::claims::Hold;
 use super::protocol::{Member, Report};
+use super::watched::{Watched, WatchedFiles};
 use super::{Description, Grant, Limits};
 use crate::driver::{Drive, Slice, Slices};
 use crate::explain::{Explain, listed, refuse};
@@ -24,8 +25,15 @@ const FILE_BLOCK: u64 = 512;
 #[derive(Debug)]
 pub(super) enum Relayed {
     Slices(Vec<Slice>),
-    /// Opened once, so that nobody can put another file in the place of one.
-    Files(Vec<(PathBuf, Arc<LocalFile>)>, IoMode),
+    Files(Vec<GrantedFile>, IoMode),
+}
+
+#[derive(Debug)]
+pub(super) struct GrantedFile {
+    path: PathBuf,
+    /// Opened once, so that nobody can put another file in its place.
+    local: Arc<LocalFile>,
+    watched: Arc<Watched>,
 }
 
 impl Relayed {
@@ -43,15 +51,16 @@ impl Relayed {
         })
     }
 
-    pub(super) fn files(grant: &Grant, paths: &[PathBuf], mode: IoMode) -> io::Result<Self> {
-        let open = |path: &PathBuf| {
+    pub(super) fn files(grant: &Grant, paths: &[PathBuf], mode: IoMode, known: &mut WatchedFiles) -> io::Result<Self> {
+        let mut open = |path: &PathBuf| {
             // Opening a pipe would wait for its other end.
             let file = File::options().read(true).write(grant.writable).custom_flags(libc::O_NONBLOCK).open(path)?;
             if !file.metadata()?.is_file() {
                 refuse!(InvalidInput, "it is not a regular file");
             }
             rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
-            Ok((path.clone(), Arc::new(LocalFile::new(file, grant.writable)?)))
+            let local = Arc::new(LocalFile::new(file, grant.writable)?);
+            Ok(GrantedFile { path: path.clone(), watched: known.watch(path, &local)?, local })
         };
         let files: Vec<_> = paths.iter().map(|path| open(path).about(path.display())).collect::<io::Result<_>>()?;
         let windows = windows(grant, &files)?;
@@ -78,6 +87,12 @@ impl Relayed {
         Ok(description)
     }
 
+    /// Fails if another file has taken the name of one.
+    pub(super) fn require_paths(&self) -> io::Result<()> {
+        let Self::Files(files, _) = self else { return Ok(()) };
+        files.iter().try_for_each(|file| file.watched.require_path())
+    }
+
     /// What a writer keeps other writers from.
     pub(super) fn holds(&self) -> io::Result<Vec<Hold>> {
         let of_slice = |slice: &Slice| {
@@ -87,7 +102,7 @@ impl Relayed {
             |file: &File| file.metadata().map(|found| (format!("{}:{}", found.dev(), found.ino()), 0..u64::MAX));
         match self {
             Self::Slices(slices) => Ok(slices.iter().map(of_slice).collect()),
-            Self::Files(files, _) => files.iter().map(|(_, file)| of_file(file.file())).collect(),
+            Self::Files(files, _) => files.iter().map(|file| of_file(file.local.file())).collect(),
         }
     }
 
@@ -100,40 +115,50 @@ impl Relayed {
         threads: usize,
         on_death: impl Fn() + Send + Sync + 'static,
     ) -> io::Result<Service> {
-        let mut claims = Vec::new();
+        let (mut claims, mut watches, mut changes) = (Vec::new(), Vec::new(), 0);
         let (backend, files): (Arc<dyn Backend>, _) = match self {
             Self::Slices(slices) => (Arc::new(Slices::new(slices, writable, &memory, layout.staging())?), None),
             Self::Files(files, mode) => {
                 if writable {
-                    let claim = |file: &Arc<LocalFile>| Claim::new(&(file.clone() as Arc<dyn Source>), true).ok();
-                    let Some(all) = files.iter().map(|(_, file)| claim(file)).collect() else {
+                    let claim = |file: &GrantedFile| Claim::new(&(file.local.clone() as Arc<dyn Source>), true).ok();
+                    let Some(all) = files.iter().map(claim).collect() else {
                         refuse!(ResourceBusy, "another program is writing its file");
                     };
                     claims = all;
                 }
-                let files = Arc::new(Sources::new(windows(grant, files)?, *mode, FILE_BLOCK as u32, writable)?);
+                for file in files {
+                    let (watch, own_changes) = file.watched.accept()?;
+                    watches.push(watch);
+                    changes += own_changes;
+                }
+                let watched = |(window, watch): (_, &Arc<Watch>)| Window { watch: Some(watch.clone()), ..window };
+                let windows = windows(grant, files)?.into_iter().zip(&watches).map(watched).collect();
+                let files = Arc::new(Sources::new(windows, *mode, FILE_BLOCK as u32, writable)?);
                 (files.clone(), Some(files))
             }
         };
         let server = Server::start(Arc::new(memory), layout, backend, threads, on_death)?;
-        Ok(Service { server, files, _claims: claims })
+        Ok(Service { server, files, watches, changes, _claims: claims })
     }
 }
 
-fn windows(grant: &Grant, files: &[(PathBuf, Arc<LocalFile>)]) -> io::Result<Vec<Window>> {
+fn windows(grant: &Grant, files: &[GrantedFile]) -> io::Result<Vec<Window>> {
     let window = |file: &Arc<LocalFile>| {
         let len = file.version()?.len;
         let blocks = grant.blocks_of(len.div_ceil(FILE_BLOCK))?;
         let range = len.min(blocks.start * FILE_BLOCK)..len.min(blocks.end * FILE_BLOCK);
         io::Result::Ok(Window { source: file.clone(), range, watch: None })
     };
-    files.iter().map(|(path, file)| window(file).about(path.display())).collect()
+    files.iter().map(|file| window(&file.local).about(file.path.display())).collect()
 }
 
 /// One client's server. Dropping it waits until its commands have ended.
 pub(super) struct Service {
     server: Server,
     files: Option<Arc<Sources>>,
+    watches: Vec<Arc<Watch>>,
+    /// How often other programs had changed its files when it started.
+    pub(super) changes: u64,
     _claims: Vec<Claim>,
 }
 
@@ -142,6 +167,8 @@ impl Service {
         Report {
             counts: self.server.counts(),
             fallbacks: self.files.as_ref().map(|files| files.fallbacks()).unwrap_or_default(),
+            has_changed: self.watches.iter().any(|watch| !matches!(watch.change(), Ok(None))),
+            is_deleted: self.watches.iter().any(|watch| watch.is_deleted()),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Queues on a grant: the broker's memory or a peer's, made reachable for the device.
 
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +21,7 @@ use crate::volume::options::VolumeOptions;
 use crate::volume::queues::Tables;
 use crate::volume::signals::Beacon;
 use crate::volume::stale::changed;
-use crate::{Result, Route, RouteRequest};
+use crate::{Error, ErrorKind, Result, Route, RouteRequest, interrupt};
 
 /// How long closing waits for a broker that is slow or stopped. It keeps other writers away until it has finished.
 const FAREWELL: Duration = Duration::from_secs(3);
@@ -29,12 +31,31 @@ enum Home {
     Peer(Arc<Peer>),
 }
 
+/// What had been done to a grant when a volume attached to it.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::volume) struct History {
+    /// Differs for each run of the broker.
+    broker: u64,
+    changes: u64,
+}
+
+impl History {
+    /// Why lines that were cached at `earlier` may no longer match storage.
+    pub(in crate::volume) fn break_since(self, earlier: Self, is_writer: bool) -> Option<&'static str> {
+        if self.broker != earlier.broker {
+            return Some("the broker has been restarted");
+        }
+        (self.changes > earlier.changes + u64::from(is_writer)).then_some("it has had another writer meanwhile")
+    }
+}
+
 pub(in crate::volume) struct Attached {
     /// The one that the broker serves it by.
     pub(in crate::volume) route: RouteRequest,
-    /// Differs for each run of the broker.
-    pub(in crate::volume) broker: u64,
+    pub(in crate::volume) history: History,
     link: Link,
+    beacon: Arc<Beacon>,
+    deadline: Duration,
     /// None in relay mode, where the broker watches the doorbells in the shared memory.
     bells: Option<Bells>,
     home: Home,
@@ -51,12 +72,12 @@ impl Attached {
         options: &VolumeOptions,
         beacon: &Arc<Beacon>,
     ) -> Result<Self> {
-        let (device, beacon, peer) = (stream.device(), beacon.clone(), grant.peer.as_ref());
+        let (device, own_beacon, peer) = (stream.device(), beacon.clone(), grant.peer.as_ref());
         let layout = peer.map_or_else(|| grant.layout(device, options), |peer| Ok(peer.queues))?;
-        let on_loss = move || beacon.report_lost_broker();
+        let on_loss = move || own_beacon.report_lost_broker();
         let attachment =
             grant.client.attach(&layout, options.mode.is_writable(), peer.map(|peer| peer.offer()), on_loss);
-        let attachment = attachment.map_err(refused)?;
+        let attachment = attachment.map_err(|error| refused(error).on(&grant.path))?;
         let (now, bus) = (&attachment.description, attachment.bus);
         if shape_of(now) != shape_of(&grant.description) || now.bytes() < grant.description.bytes() {
             return Err(changed(&grant.path));
@@ -72,7 +93,7 @@ impl Attached {
             }
             // SAFETY: attaching has reset the controllers, and no kernel has been given these queues yet.
             (None, Some(peer)) => Home::Peer(unsafe { peer.prepare(bus) }),
-            (None, None) => return Err(refused(std::io::Error::other("the broker gave no memory"))),
+            (None, None) => return Err(refused(io::Error::other("the broker gave no memory"))),
         };
         let each = layout.queues() / now.controllers();
         let is_exclusive = !attachment.doorbells.is_empty();
@@ -93,8 +114,10 @@ impl Attached {
         let route = route_of(now);
         Ok(Self {
             route,
-            broker: now.broker,
+            history: History { broker: now.broker, changes: attachment.changes },
             link: attachment.link,
+            beacon: beacon.clone(),
+            deadline: options.time_limit(),
             bells,
             home,
             tables,
@@ -132,12 +155,39 @@ impl Attached {
 
     /// What the host has done for these queues. In relay mode it asks the broker.
     pub(in crate::volume) fn report(&self) -> Report {
-        let mut last = self.last_report.lock();
         match &self.bells {
-            Some(bells) => last.counts.cpu_nanoseconds = bells.cpu_nanoseconds(),
-            None => _ = self.link.report().map(|report| *last = report),
+            Some(bells) => self.last_report.lock().counts.cpu_nanoseconds = bells.cpu_nanoseconds(),
+            None => _ = self.ask(|| true),
         }
-        last.clone()
+        self.last_report()
+    }
+
+    /// Renews the last report. Once the volume has halted, the broker may well be the cause.
+    fn ask(&self, go_on: impl FnMut() -> bool) -> io::Result<()> {
+        let patience = if self.beacon.has_halted() { self.deadline.min(FAREWELL) } else { self.deadline };
+        let mut last = self.last_report.lock();
+        self.link.report(patience, go_on).map(|report| *last = report)
+    }
+
+    /// Fails if another program has changed a file of the grant, which only the broker can see.
+    pub(in crate::volume) fn check(&self, path: &Path) -> Result<()> {
+        if self.route == RouteRequest::Nvme {
+            return Ok(());
+        }
+        let mut interrupted = Ok(());
+        let asked = self.ask(|| interrupt::check().map_err(|error| interrupted = Err(error)).is_ok());
+        interrupted?;
+        match asked {
+            _ if self.last_report.lock().has_changed => return Err(changed(path)),
+            // What a kernel has met says more.
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && self.beacon.has_fault() => {}
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                return Err(Error::from(ErrorKind::TimedOut(self.deadline)).on(path));
+            }
+            Err(_) => self.beacon.report_lost_broker(),
+            Ok(()) => {}
+        }
+        Ok(())
     }
 
     pub(in crate::volume) fn last_report(&self) -> Report {

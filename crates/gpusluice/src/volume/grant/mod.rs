@@ -7,6 +7,6 @@ mod registered;
 mod terms;
 mod trial;
 
-pub(super) use attached::Attached;
+pub(super) use attached::{Attached, History};
 pub(super) use terms::Grant;
 pub(crate) use trial::try_grant;

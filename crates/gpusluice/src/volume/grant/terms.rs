@@ -16,7 +16,7 @@ use crate::volume::layout::BANK;
 use crate::volume::options::VolumeOptions;
 use crate::volume::queues;
 use crate::volume::stale::changed;
-use crate::{Error, Result, RouteRequest, facts_of};
+use crate::{Error, ErrorKind, Result, RouteRequest, facts_of};
 
 #[derive(Debug)]
 pub(in crate::volume) struct Grant {
@@ -31,7 +31,10 @@ pub(in crate::volume) struct Grant {
 }
 
 pub(super) fn refused(error: io::Error) -> Error {
-    Error::io("open the grant", error)
+    match error.kind() {
+        io::ErrorKind::StaleNetworkFileHandle => ErrorKind::Changed(error.to_string()).into(),
+        _ => Error::io("open the grant", error),
+    }
 }
 
 impl Grant {
