@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use gpusluice::Location;
-use gpusluice::{FileOptions, Mode, VolumeOptions, parse_size};
+use gpusluice::{Error, FileOptions, Location, Mode, VolumeOptions, parse_size};
 
 use crate::console::Console;
 use crate::exit::{Failure, Outcome};
@@ -44,6 +43,10 @@ impl Args {
             .settings(self.transfer.settings(self.deadline.seconds))
             .mode(Mode::Update);
         let run = options.open_for_streaming(&self.grant).and_then(|volume| {
+            if volume.is_grant_of(&self.file)? {
+                let problem = "the grant writes to this very file; put a copy of it";
+                return Err(Error::invalid(problem).on(&self.file));
+            }
             let copy = self.window.copy_on(volume.device());
             let put = || copy.put(&file, &volume, self.offset);
             let receipt = progress::bytes("writing", file.len()?, || copy.progress(), put)?;

@@ -99,6 +99,7 @@ fn put_and_read_reach_just_the_granted_blocks_by_the_granted_route() {
             let leg = receipt["legs"].as_array().unwrap().iter().find(|leg| leg["route"] != "gpu-cache").unwrap();
             assert_eq!((&leg["route"], &leg["control"]), (&route.into(), &"gpu-via-host".into()));
             sandbox.refuses(&format!("put new {part} --offset 400k"), 1, &["524288"]);
+            sandbox.refuses(&format!("put disk {part}"), 2, &["this very file"]);
             sandbox.refuses(&format!("read {part} --route nvme"), 1, &[&format!("by the route `{route}`")]);
             sandbox.write("policy", "[exclude]\nroutes_other_than = ['nvme']");
             let excluded = sandbox.command(&format!("put new {part} --policy policy")).output().unwrap();

@@ -1,5 +1,6 @@
 //! The calls of a [`Volume`].
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -9,6 +10,7 @@ use gpusluice_provenance::Operation;
 
 use super::backing::Backing;
 use super::counters::Mark;
+use super::grant::Grant;
 use super::interrupts::{self, is_interrupt};
 use super::members::Members;
 use super::options::VolumeOptions;
@@ -119,6 +121,14 @@ impl Volume {
     /// Whether it is over a broker's grant.
     pub(crate) fn is_grant(&self) -> bool {
         self.is_grant
+    }
+
+    /// Whether it is over a grant of the file at `path`. Not a stable interface.
+    #[doc(hidden)]
+    pub fn is_grant_of(&self, path: &Path) -> Result<bool> {
+        let inode = path.metadata().ok().map(|found| (found.dev(), found.ino()));
+        let has_it = |grant: &Grant| inode.is_some_and(|inode| grant.description.inodes.contains(&inode));
+        self.session.shared(|session| Ok(session.members.grant.as_ref().is_some_and(has_it)))
     }
 
     /// Its sources, each with its name. A grant has none.

@@ -62,6 +62,7 @@ impl Description {
             block_bytes,
             stripe: grant.stripe,
             direct: false,
+            inodes: Vec::new(),
             largest_transfer: Layout::LARGEST_TRANSFER,
             most_queues: limits.queues,
             deepest: Layout::DEEPEST,

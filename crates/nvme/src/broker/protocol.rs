@@ -108,6 +108,9 @@ pub struct Description {
     pub stripe: u64,
     /// For files, whether they are read around the page cache.
     pub direct: bool,
+    /// For files, the numbers of each one's device and inode.
+    #[serde(default)]
+    pub inodes: Vec<(u64, u64)>,
     /// The most bytes in one command.
     pub largest_transfer: usize,
     /// The most queue pairs: in all in relay mode, and for each member in exclusive mode.

@@ -83,7 +83,11 @@ impl Relayed {
         let mut description = Description::of(grant, limits, parts.iter().map(|part| part.1))?;
         description.members =
             (1..).zip(parts).map(|(namespace, (bytes, _, drive))| Member { namespace, bytes, drive }).collect();
-        description.direct = matches!(self, Self::Files(_, IoMode::Direct));
+        if let Self::Files(files, mode) = self {
+            description.direct = *mode == IoMode::Direct;
+            description.inodes =
+                files.iter().map(|file| file.local.inode()).map(|it| (it.device(), it.number())).collect();
+        }
         Ok(description)
     }
 
