@@ -18,12 +18,12 @@ IN_PROCESS = "Q1"
 
 
 @contextmanager
-def granted(path: Path, access: str = "read", socket: Path | None = None) -> Iterator[str]:
+def granted(path: Path, access: str = "read", socket: Path | None = None, route: str = "buffered") -> Iterator[str]:
     """Runs a broker that grants `path` to this user, and gives the grant's address."""
     with tempfile.TemporaryDirectory() as folder:
         grants, socket = Path(folder, "grants.toml"), socket or Path(folder, "socket")
         name, where = (json.dumps(str(text), ensure_ascii=False) for text in (path, socket))
-        grant = f"user = {os.geteuid()}\nfile = {name}\naccess = '{access}'"
+        grant = f"user = {os.geteuid()}\nfile = {name}\naccess = '{access}'\nroute = '{route}'"
         grants.write_text(f"socket = {where}\n[grants.table]\n{grant}\n", "utf-8")
         command = ["gpusluice", "broker", "--config", str(grants)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as broker:

@@ -71,6 +71,17 @@ def test_that_failure_fails_the_exit_status_if_the_file_is_dropped(tmp_path):
     assert "disk/out: cannot close it: Disk quota exceeded" in ended.stderr
 
 
+def test_small_files_that_pass_the_page_cache_by_are_fetched_once(tmp_path):
+    program = """
+        for number in range(8):
+            data[:100_000].tofile(backing / str(number))
+        out = np.zeros((8, 100_000), "u1")
+        gs.read_many([(disk / str(number), to) for number, to in enumerate(out)])
+        assert (out == data[:100_000]).all()
+    """
+    assert on(STREAMS_OBJECTS, program, tmp_path).stdout.count("request") == 8
+
+
 @only_two_frameworks
 def test_writes_under_fuse_arrive_in_order_through_one_descriptor(tmp_path, framework):
     program = """

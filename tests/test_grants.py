@@ -97,6 +97,21 @@ def test_a_write_through_the_broker_stops_no_reader(zeros, device):
             assert reader[[row + 20]].all()
 
 
+@pytest.mark.parametrize("route", ["buffered", "odirect"])
+def test_a_new_mode_or_name_stops_nothing(zeros, tmp_path, route):
+    with granted(zeros, "write", route=route) as grant, gs.Table(grant, device="cpu") as reader:
+        gs.Table(grant, device="cpu", mode="r+").close()
+        zeros.chmod(0o600)
+        assert not reader[[500]].any()
+        with gs.Table(grant, device="cpu", mode="r+") as writer:
+            zeros.rename(moved := tmp_path / "moved.npy")
+            zeros.touch()
+            with is_stale("restart the broker"):
+                writer.invalidate()
+            writer.scatter([0], np.ones((1, 8)))
+    assert np.load(moved)[0].all()
+
+
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_writes_to_a_file_that_has_lost_its_name_fail(zeros, tmp_path, is_replaced):
     with granted(zeros, "write") as grant:

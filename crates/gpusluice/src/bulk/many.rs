@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpusluice_io::local::{Inode, LocalFile, is_in_memory, mapped_files};
+use gpusluice_io::local::{Inode, LocalFile, mapped_files};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::context::mailbox::MOST_WORKERS;
@@ -279,7 +279,7 @@ fn read_small(
         let small = |entry: &&Named| SmallFile::new(entry.location.name().into(), entry.offset, entry.buffer.len());
         let files = entries.iter().map(small).collect();
         let sample = Mode::Read.open(first)?;
-        let source = Arc::new(SmallFiles::new(files, spare_descriptors() / drives.len(), is_in_memory(&sample)));
+        let source = Arc::new(SmallFiles::new(files, spare_descriptors() / drives.len(), &sample));
         let file = File::over(OpenFile::of_many(source.clone(), options, drive, sample), first, None);
         (0..)
             .zip(entries)

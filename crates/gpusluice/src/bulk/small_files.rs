@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use gpusluice_fork::Mutex;
-use gpusluice_io::local::{Share, length_of, read_exact_at};
+use gpusluice_io::local::{Share, is_fuse, is_in_memory, length_of, read_exact_at};
 use gpusluice_io::{Channel, Geometry, Origin, Reply, Request, Source, Version};
 use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
@@ -29,6 +29,9 @@ pub(super) struct SmallFiles {
     /// The most descriptors that one channel keeps open, for reads that are at the drive.
     descriptors: usize,
     is_in_memory: bool,
+    /// Not under FUSE, whose reads may pass the page cache by. They would then fetch each byte again, and Linux would
+    /// take a short answer to its own fetch for the end of the file.
+    fetches_ahead: bool,
     pub(super) resident: Mutex<ResidentBytes>,
     /// The first failure, which names its own file and bytes.
     pub(super) failure: OnceLock<Error>,
@@ -61,10 +64,12 @@ impl SmallFile {
 }
 
 impl SmallFiles {
-    /// `descriptors` is for all its channels together.
-    pub(super) fn new(files: Vec<SmallFile>, descriptors: usize, is_in_memory: bool) -> Self {
+    /// `descriptors` is for all its channels together. `sample` is one of the files.
+    pub(super) fn new(files: Vec<SmallFile>, descriptors: usize, sample: &File) -> Self {
+        let is_in_memory = is_in_memory(sample);
+        let fetches_ahead = !is_in_memory && !is_fuse(sample);
         let descriptors = (descriptors / MOST_WORKERS).max(1);
-        Self { files, descriptors, is_in_memory, resident: Mutex::default(), failure: OnceLock::new() }
+        Self { files, descriptors, is_in_memory, fetches_ahead, resident: Mutex::default(), failure: OnceLock::new() }
     }
 
     fn place_of(&self, request: &Request) -> (&SmallFile, u64) {
@@ -126,11 +131,11 @@ impl Reads<'_> {
             Err(_) => (0, self.files.is_in_memory.then_some(1.0)),
         };
         self.resident.count(len as u64, resident.map(|resident| Share { resident, estimated: had < len && had > 0 }));
-        if had < len && !self.files.is_in_memory {
+        if had < len && self.files.fetches_ahead {
             let _ = fadvise(&file, offset + had as u64, ((len - had) as u64).try_into().ok(), Advice::WillNeed);
         }
         self.at_drive.push_front((request, file, had));
-        if had == len || self.files.is_in_memory {
+        if had == len || !self.files.fetches_ahead {
             self.finish_one(replies);
         } else {
             self.at_drive.rotate_left(1);

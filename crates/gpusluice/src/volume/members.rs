@@ -247,6 +247,7 @@ impl Members {
 
     /// Fails if a path now leads to another file. Whoever invalidates then expects that one, and would not get it.
     pub(super) fn require_paths(&self) -> Result<()> {
+        self.grant.iter().try_for_each(Grant::require_paths)?;
         for Member { source, path, .. } in &self.list {
             source.require_current().map_err(|error| Error::io("read it", error).on(path))?;
         }

@@ -12,7 +12,7 @@ use gpusluice_io::{Source, Watch};
 
 use super::claims::Hold;
 use super::protocol::{Member, Report};
-use super::watched::{Watched, WatchedFiles};
+use super::watched::{Watched, WatchedFiles, Watches};
 use super::{Description, Grant, Limits};
 use crate::driver::{Drive, Slice, Slices};
 use crate::explain::{Explain, listed, refuse};
@@ -85,16 +85,21 @@ impl Relayed {
             (1..).zip(parts).map(|(namespace, (bytes, _, drive))| Member { namespace, bytes, drive }).collect();
         if let Self::Files(files, mode) = self {
             description.direct = *mode == IoMode::Direct;
-            description.inodes =
-                files.iter().map(|file| file.local.inode()).map(|it| (it.device(), it.number())).collect();
+            description.inodes = files.iter().map(|file| numbers_of(&file.local)).collect();
         }
         Ok(description)
     }
 
-    /// Fails if another file has taken the name of one.
+    /// Fails if another file has taken the name of one, since a client would expect that file.
     pub(super) fn require_paths(&self) -> io::Result<()> {
         let Self::Files(files, _) = self else { return Ok(()) };
-        files.iter().try_for_each(|file| file.watched.require_path())
+        let is_taken = |GrantedFile { path, local, .. }: &GrantedFile| {
+            path.metadata().is_ok_and(|named| (named.dev(), named.ino()) != numbers_of(local))
+        };
+        if files.iter().any(is_taken) {
+            refuse!(StaleNetworkFileHandle, "another file has taken the name of its file; restart the broker");
+        }
+        Ok(())
     }
 
     /// What a writer keeps other writers from.
@@ -119,7 +124,7 @@ impl Relayed {
         threads: usize,
         on_death: impl Fn() + Send + Sync + 'static,
     ) -> io::Result<Service> {
-        let (mut claims, mut watches, mut changes) = (Vec::new(), Vec::new(), 0);
+        let (mut claims, mut watches, mut changes) = (Vec::new(), Watches::default(), 0);
         let (backend, files): (Arc<dyn Backend>, _) = match self {
             Self::Slices(slices) => (Arc::new(Slices::new(slices, writable, &memory, layout.staging())?), None),
             Self::Files(files, mode) => {
@@ -132,11 +137,11 @@ impl Relayed {
                 }
                 for file in files {
                     let (watch, own_changes) = file.watched.accept()?;
-                    watches.push(watch);
+                    watches.0.push(watch);
                     changes += own_changes;
                 }
                 let watched = |(window, watch): (_, &Arc<Watch>)| Window { watch: Some(watch.clone()), ..window };
-                let windows = windows(grant, files)?.into_iter().zip(&watches).map(watched).collect();
+                let windows = windows(grant, files)?.into_iter().zip(&watches.0).map(watched).collect();
                 let files = Arc::new(Sources::new(windows, *mode, FILE_BLOCK as u32, writable)?);
                 (files.clone(), Some(files))
             }
@@ -144,6 +149,11 @@ impl Relayed {
         let server = Server::start(Arc::new(memory), layout, backend, threads, on_death)?;
         Ok(Service { server, files, watches, changes, _claims: claims })
     }
+}
+
+/// Those of its device and its inode.
+fn numbers_of(file: &LocalFile) -> (u64, u64) {
+    (file.inode().device(), file.inode().number())
 }
 
 fn windows(grant: &Grant, files: &[GrantedFile]) -> io::Result<Vec<Window>> {
@@ -160,7 +170,7 @@ fn windows(grant: &Grant, files: &[GrantedFile]) -> io::Result<Vec<Window>> {
 pub(super) struct Service {
     server: Server,
     files: Option<Arc<Sources>>,
-    watches: Vec<Arc<Watch>>,
+    watches: Watches,
     /// How often other programs had changed its files when it started.
     pub(super) changes: u64,
     _claims: Vec<Claim>,
@@ -171,8 +181,8 @@ impl Service {
         Report {
             counts: self.server.counts(),
             fallbacks: self.files.as_ref().map(|files| files.fallbacks()).unwrap_or_default(),
-            has_changed: self.watches.iter().any(|watch| !matches!(watch.change(), Ok(None))),
-            is_deleted: self.watches.iter().any(|watch| watch.is_deleted()),
+            has_changed: self.watches.has_changed(),
+            is_deleted: self.watches.is_deleted(),
         }
     }
 

@@ -28,6 +28,28 @@ impl WatchedFiles {
     }
 }
 
+/// One client's watches. Dropping them examines the files, so drop them after the client's descriptors: Linux reports the
+/// closing of one that could write, and a later chmod would then pass for a write.
+#[derive(Debug, Default)]
+pub(super) struct Watches(pub(super) Vec<Arc<Watch>>);
+
+impl Watches {
+    pub(super) fn has_changed(&self) -> bool {
+        self.0.iter().any(|watch| !matches!(watch.change(), Ok(None)))
+    }
+
+    /// As of the last examination.
+    pub(super) fn is_deleted(&self) -> bool {
+        self.0.iter().any(|watch| watch.is_deleted())
+    }
+}
+
+impl Drop for Watches {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|watch| _ = watch.change());
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Watched {
     path: PathBuf,
@@ -37,14 +59,6 @@ pub(super) struct Watched {
 }
 
 impl Watched {
-    /// Fails if another file has taken its name, since a client would expect that one.
-    pub(super) fn require_path(&self) -> io::Result<()> {
-        if self.latest.lock().0.is_path_taken() {
-            refuse!(StaleNetworkFileHandle, "another file has taken the name of its file; restart the broker");
-        }
-        Ok(())
-    }
-
     /// A watch for a new client, and how many changes there have been.
     pub(super) fn accept(&self) -> io::Result<(Arc<Watch>, u64)> {
         let mut latest = self.latest.lock();

@@ -81,6 +81,13 @@ impl Grant {
         Ok(())
     }
 
+    /// Fails if the broker says that another file has taken the name of one.
+    pub(in crate::volume) fn require_paths(&self) -> Result<()> {
+        let refusal =
+            self.client.describe().err().filter(|error| error.kind() == io::ErrorKind::StaleNetworkFileHandle);
+        refusal.map_or(Ok(()), |refusal| Err(refused(refusal).on(&self.path)))
+    }
+
     /// Asks again, since a file may have another length by now.
     pub(in crate::volume) fn measure(&mut self) -> Result<u64> {
         let now = self.client.describe().map_err(refused)?;
