@@ -183,7 +183,10 @@ def run(seed, seconds):
 
 
 def fill_pools():
-    """Staging grows to its limit only when enough long calls meet, and is then kept, with a CUDA stream a slot."""
+    """Staging grows to its limit only when enough long calls meet, and is then kept, with a CUDA stream a slot.
+
+    So is the GPU memory through which a background job's short pieces pass.
+    """
 
     def read_all(_):
         with own_stream(), gs.open(sound / "data.bin", route="buffered") as file:
@@ -192,6 +195,9 @@ def fill_pools():
                 file.read_into(to)
             for _ in range(10):
                 file.read_into_async(to).wait()
+            starts = np.arange(0, len(truth) - 4096, 4096)
+            for _ in range(3):
+                file.read_ranges(to, starts, starts, np.full_like(starts, 4000), background=True).wait()
 
     with ThreadPoolExecutor(len(WORKS)) as pool:
         list(pool.map(read_all, WORKS))

@@ -19,9 +19,10 @@ struct Driver {
     contexts: Vec<RwLock<Option<Gpu>>>,
 }
 
+static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+
 /// The driver, of whatever release.
 fn started() -> Result<&'static Driver> {
-    static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
     let driver = DRIVER.get_or_init_unless_interrupted(start, || Err(Error::Forked)).as_ref().map_err(Error::clone)?;
     if driver.process.is_current() { Ok(driver) } else { Err(Error::Forked) }
 }
@@ -58,6 +59,12 @@ fn version_text(version: i32) -> String {
 /// How many GPUs the driver sees.
 pub(crate) fn count() -> Result<u32> {
     Ok(driver()?.contexts.len() as u32)
+}
+
+/// The GPUs that this process has opened. Loads and starts nothing.
+pub(crate) fn opened() -> impl Iterator<Item = Gpu> {
+    let driver = DRIVER.get().into_iter().flatten().filter(|driver| driver.process.is_current());
+    driver.flat_map(|driver| &driver.contexts).filter_map(|known| *known.read()).filter(|gpu| gpu.is_alive())
 }
 
 /// The GPU whose context is current on this thread. Loads and starts nothing that the program has not.

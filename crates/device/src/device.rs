@@ -112,6 +112,12 @@ impl Device {
         Gpu::open(cuda::current()?).ok().map(Self::Cuda)
     }
 
+    /// That GPU, and all that the process has opened. It never loads or starts CUDA.
+    pub fn in_use() -> impl Iterator<Item = Self> {
+        let current = Self::current();
+        current.into_iter().chain(cuda::opened().map(Self::Cuda).filter(move |gpu| Some(*gpu) != current))
+    }
+
     /// The GPU that holds `address`, or none if CUDA takes it for host memory.
     pub fn holding(address: u64) -> Result<Option<Self>> {
         Ok(Self::allocation_at(address)?.map(|(device, _)| device))

@@ -70,7 +70,7 @@ impl FileOptions {
         let direction = if self.mode == Mode::Create { Direction::Write } else { Direction::Read };
         let waited = named.iter().try_for_each(|path| named_jobs::wait_before_file(direction, path));
         let open = waited.and_then(|()| OpenFile::new(location, self)).map_err(|error| error.on(name))?;
-        Device::current().into_iter().for_each(preload_kernels);
+        Device::in_use().for_each(preload_kernels);
         Ok(File::over(open, name, named))
     }
 }

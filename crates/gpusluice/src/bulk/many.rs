@@ -144,7 +144,7 @@ impl FileOptions {
         let ManyFiles { open, mut named, streams, open_inodes, .. } = files;
         // The program may change its working folder before the job starts.
         let (folder, mut paths) = (std::env::current_dir().unwrap_or_default(), Vec::new());
-        streams.0.iter().map(Stream::device).chain(Device::current()).for_each(preload_kernels);
+        streams.0.iter().map(Stream::device).chain(Device::in_use()).for_each(preload_kernels);
         for Named { location, .. } in &mut named {
             if let Location::Path(path) = location {
                 *path = folder.join(&path);

@@ -54,7 +54,7 @@ impl KvOptions {
         let first = folders.first().ok_or_else(|| Error::invalid("a store needs a folder"))?;
         let store = OpenStore::open(&folders, self).map_err(|error| error.on(first))?;
         // Loading waits for running kernels, which a stream-ordered call should not. A failure shows at the launch.
-        Device::current().inspect(|device| _ = device.preload(&CHECKSUM));
+        Device::in_use().for_each(|device| _ = device.preload(&CHECKSUM));
         Ok(KvStore(store.into()))
     }
 }

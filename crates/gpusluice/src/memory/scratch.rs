@@ -53,6 +53,12 @@ impl<T: Allocation> Default for Pool<T> {
     }
 }
 
+impl<T: Allocation> Clone for Pool<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<T: Allocation> Pool<T> {
     /// At least `bytes` for `device`.
     pub(crate) fn take(&self, device: Device, bytes: usize) -> Result<Scratch<T>> {
@@ -63,7 +69,7 @@ impl<T: Allocation> Pool<T> {
         let mut spare = self.0.lock();
         let found = spare.iter().position(|it| it.device == device && it.bytes >= bytes && suits(&it.allocation));
         if let Some(place) = found {
-            return Ok(Scratch { entry: Some(spare.swap_remove(place)), pool: Self(self.0.clone()) });
+            return Ok(Scratch { entry: Some(spare.swap_remove(place)), pool: self.clone() });
         }
         spare.retain(|it| it.device != device || it.bytes < WORTH_FREEING || !it.allocation.is_idle());
         drop(spare);
@@ -71,7 +77,7 @@ impl<T: Allocation> Pool<T> {
         let step = bytes.next_power_of_two() / if bytes > WORTH_FREEING { 8 } else { 1 };
         let bytes = bytes.next_multiple_of(step).max(SMALLEST);
         let entry = Entry { device, bytes, allocation: Deferred::new(T::allocate(device, bytes)?) };
-        Ok(Scratch { entry: Some(entry), pool: Self(self.0.clone()) })
+        Ok(Scratch { entry: Some(entry), pool: self.clone() })
     }
 
     pub(crate) fn clear(&self) {

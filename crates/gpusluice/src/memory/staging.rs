@@ -8,6 +8,7 @@ use gpusluice_device::{Deferred, Device, Memory, PerProcess, Pinned, Stream};
 use gpusluice_fork::{Condvar, Mutex};
 
 use super::MayCallCuda;
+use super::scratch::{self, Scratch};
 use crate::{Error, Result};
 
 /// The payload of a slot.
@@ -30,7 +31,9 @@ pub(crate) struct Slot {
     memory: Arc<Pinned>,
     offset: usize,
     stream: Option<Stream>,
-    bounce: OnceLock<Option<Memory>>,
+    /// Held only while the slot is lent. Slots take turns, so each would otherwise come to keep one.
+    bounce: OnceLock<Option<Scratch<Memory>>>,
+    bounces: scratch::Pool<Memory>,
 }
 
 impl Slot {
@@ -39,10 +42,10 @@ impl Slot {
         self.stream.as_ref().ok_or_else(|| Error::invalid("this staging has no stream"))
     }
 
-    /// Its twin in the device's memory, made when first asked for: the addresses of the payload and of the list. None
+    /// Its twin in the device's memory, taken when first asked for: the addresses of the payload and of the list. None
     /// if the device had no room.
     pub(crate) fn bounce(&self, device: Device) -> Option<(u64, u64)> {
-        let memory = self.bounce.get_or_init(|| Memory::new(device, LIST_OFFSET + LIST_BYTES).ok()).as_ref()?;
+        let memory = self.bounce.get_or_init(|| self.bounces.take(device, LIST_OFFSET + LIST_BYTES).ok()).as_ref()?;
         Some((memory.address(), memory.address() + LIST_OFFSET as u64))
     }
 
@@ -78,6 +81,7 @@ pub(crate) struct Pool {
     most: usize,
     state: Deferred<Mutex<State>>,
     returned: Condvar,
+    bounces: scratch::Pool<Memory>,
 }
 
 #[derive(Debug, Default)]
@@ -116,7 +120,13 @@ impl Pool {
         let memory = Arc::new(Pinned::new(self.device, count * SLOT_STRIDE)?);
         let slot = |number| {
             let stream = (self.moved_by == MovedBy::Worker).then(|| Stream::new(self.device)).transpose()?;
-            Ok(Slot { memory: memory.clone(), offset: number * SLOT_STRIDE, stream, bounce: OnceLock::new() })
+            Ok(Slot {
+                memory: memory.clone(),
+                offset: number * SLOT_STRIDE,
+                stream,
+                bounce: OnceLock::new(),
+                bounces: self.bounces.clone(),
+            })
         };
         (0..count).map(slot).collect()
     }
@@ -147,6 +157,7 @@ impl Pool {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
+        self.slots.iter_mut().for_each(|slot| _ = slot.bounce.take());
         self.pool.state.lock().free.append(&mut self.slots);
         self.pool.returned.notify_all();
     }
@@ -180,8 +191,30 @@ impl Staging {
         let pool = pools.entry((device, moved_by)).or_insert_with(|| {
             let state = Deferred::new(Mutex::default());
             let most = if moved_by == MovedBy::Kernel { self.slots.min(KERNEL_SLOTS) } else { self.slots };
-            Arc::new(Pool { device, moved_by, most, state, returned: Condvar::new() })
+            Arc::new(Pool {
+                device,
+                moved_by,
+                most,
+                state,
+                returned: Condvar::new(),
+                bounces: scratch::Pool::default(),
+            })
         });
         pool.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_that_take_turns_share_one_bounce_buffer() {
+        let pool = Staging::default().pool(Device::Cpu, MovedBy::Worker);
+        let bounce_of = |number: usize| {
+            let lease = pool.lease(4, Some(MayCallCuda::as_caller()), || Ok(())).unwrap();
+            lease.slots[number].bounce(Device::Cpu).unwrap()
+        };
+        assert_eq!([1, 2, 3].map(bounce_of), [bounce_of(0); 3]);
     }
 }

@@ -49,6 +49,7 @@ fn one_call_fills_two_gpus_side_by_side() {
     with_driver_double(source, &[("libcuda.so.1", "-DSTATUS=0 -DTWO_GPUS")], || {
         let sample = Sample::new(12 * MIB);
         let gpus = [0, 1].map(|number| Device::open(DeviceChoice::Cuda(Some(number))).unwrap());
+        assert!(gpus.iter().all(|gpu| Device::in_use().any(|used| used == *gpu)));
         let (memories, mut files) = (gpus.map(|gpu| Memory::new(gpu, 6 * MIB).unwrap()), ManyFiles::new());
         files.add(&sample.path, &memories[0], 0);
         files.add(&sample.path, &memories[1], 6 * MIB as u64);

@@ -102,7 +102,7 @@ impl Copies<'_> {
         let few = 2 + bytes_of(flight.task.pieces) / COPY_CALL_BYTES;
         let has_few_pieces = moves(flight, base, part).nth(few as usize).is_none();
         let may_bounce = self.copying == Copying::ThroughDevice && flight.chunk.is_none() && !has_few_pieces;
-        // SAFETY: the caller's promise. The bounce buffer is as long as the slot, and belongs to it.
+        // SAFETY: the caller's promise. The bounce buffer is as long as the slot, and is lent with it.
         unsafe {
             if has_few_pieces && self.copying != Copying::ByKernel {
                 return moves(flight, base, part)
