@@ -5,7 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -141,7 +141,7 @@ def test_a_file_that_shrinks_gives_no_zeros_and_invalidate_finds_its_length(tmp_
         volume.invalidate()
         assert volume.size == 50_000
         volume.close()
-        with suppress(OSError):
+        with is_stale("changed"):
             table.close()
 
 

@@ -112,10 +112,11 @@ impl Device {
         Gpu::open(cuda::current()?).ok().map(Self::Cuda)
     }
 
-    /// That GPU, and all that the process has opened. It never loads or starts CUDA.
+    /// Every GPU that the process has opened, and the [current](Device::current) one. It never loads or starts CUDA.
     pub fn in_use() -> impl Iterator<Item = Self> {
-        let current = Self::current();
-        current.into_iter().chain(cuda::opened().map(Self::Cuda).filter(move |gpu| Some(*gpu) != current))
+        // Asking for the current GPU opens it.
+        _ = Self::current();
+        cuda::opened().map(Self::Cuda)
     }
 
     /// The GPU that holds `address`, or none if CUDA takes it for host memory.

@@ -28,7 +28,7 @@ pub(super) fn new_id() -> usize {
     NEXT.fetch_add(16, Relaxed)
 }
 
-fn unknown() -> Failure {
+fn not_registered() -> Failure {
     Code::HandleNotRegistered.because(Error::invalid("the handle has been deregistered, or was never registered"))
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Handle {
 impl Handle {
     pub(super) fn find(id: usize) -> Result<Arc<Self>> {
         Code::InvalidValue.unless(id != 0)?;
-        HANDLES.read().get(&id).cloned().ok_or_else(unknown)
+        HANDLES.read().get(&id).cloned().ok_or_else(not_registered)
     }
 
     fn open(descriptor: &Descriptor) -> Result<Self> {
@@ -121,7 +121,7 @@ pub(crate) fn register(out: Out<usize>, descriptor: Option<&Descriptor>) -> Resu
 
 pub(crate) fn deregister(id: usize) -> Result {
     let handle = HANDLES.write().remove(&id);
-    counting(|counted| &mut counted.handles[1], handle.map(|handle| handle.close()).ok_or_else(unknown))
+    counting(|counted| &mut counted.handles[1], handle.map(|handle| handle.close()).ok_or_else(not_registered))
 }
 
 pub(super) fn close_all() {

@@ -185,7 +185,7 @@ impl Session {
         }
         self.publish(State::default())?;
         self.served_before = self.served();
-        // The broker tells only this attachment.
+        // Only this attachment is told of the change, so keep it past the next one.
         if self.backing.attached().is_some_and(|attached| attached.last_report().has_changed) {
             let _ = self.remember(Err(changed(self.members.path())));
         }
@@ -304,14 +304,14 @@ impl Session {
         self.stream.spin()?;
         // Others may have written meanwhile, and the grant may now stand for other storage.
         let histories = std::mem::replace(&mut self.history, self.backing.history()).zip(self.history);
-        match histories.and_then(|(earlier, now)| now.break_since(earlier, self.is_writable())) {
+        match histories.and_then(|(earlier, now)| now.why_stale_since(earlier, self.is_writable())) {
             Some(why) => self.drop_cache(why).map_err(|error| error.on(self.members.path())),
             None => Ok(()),
         }
     }
 
     /// Goes on after `recover` has failed with `error`, if that is because the grant's file has shrunk.
-    fn recover_shorter(&mut self, error: Error) -> Result<()> {
+    fn recover_if_shrunken(&mut self, error: Error) -> Result<()> {
         if !(self.is_out_of_reach() && matches!(error.kind(), ErrorKind::Changed(_))) {
             return Err(error);
         }
@@ -362,7 +362,7 @@ impl Session {
             self.drop_writes_if_changed()?;
         }
         if self.beacon.has_fault() || matches!(self.backing, Backing::Detached) {
-            self.recover().or_else(|error| self.recover_shorter(error))?;
+            self.recover().or_else(|error| self.recover_if_shrunken(error))?;
         }
         if matches!(self.backing, Backing::Queued(_) | Backing::Granted(_)) && self.cache.line_count() > 0 {
             self.run(&SETTLE, self.cache.line_count())?;

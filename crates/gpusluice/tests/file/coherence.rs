@@ -74,7 +74,7 @@ fn pages_that_were_pinned_during_a_long_direct_write_are_not_used_after_it() {
             assert_same(&tail(), &bytes[last..]);
             during
         };
-        match seeds.by_ref().take(20).find_map(race) {
+        match seeds.by_ref().take(39).find_map(race) {
             Some(during) => assert_ne!(local.version().unwrap(), during),
             None => gpusluice_testing::skip("needs a drive on which a read can overtake a long write"),
         }

@@ -72,7 +72,7 @@ impl Claims {
         Ok(Claim(self, number))
     }
 
-    /// How many writers have attached to any of `holds`, once a client has that `writes` or not.
+    /// Counts a new client if it `writes`. Returns how many writers have ever attached to any part of `holds`.
     pub(super) fn count_writers(&self, holds: &[Hold], writes: bool) -> u64 {
         let mut writers = self.writers.lock();
         *writers.entry(holds.to_vec()).or_default() += u64::from(writes);

@@ -21,6 +21,7 @@ use crate::{Layout, Mapping};
 
 /// A broker that has greeted is alive, but it may have drives to reset and an earlier client's commands to wait for.
 const SETTING_UP: Duration = Duration::from_secs(60);
+/// How often a wait for a report asks whether to go on.
 const WAIT_STEP: Duration = Duration::from_millis(50);
 
 /// The way to one grant of one broker.

@@ -114,7 +114,7 @@ impl Handler<'_> {
         writable: bool,
     ) -> io::Result<()> {
         let (Shared { claims, limits, .. }, connection) = (self.shared, self.connection.clone());
-        let (bytes, holds) = (memory::rounded(layout.bytes()), relayed.holds()?);
+        let (bytes, holds) = (memory::rounded(layout.bytes()), relayed.holds());
         let taken = if writable { holds.clone() } else { Vec::new() };
         let claim = claims.take(&connection.caller, bytes as u64, limits.memory, taken)?;
         let (sealed, mapping) = Sealed::new(bytes)?;

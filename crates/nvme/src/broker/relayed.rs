@@ -90,7 +90,7 @@ impl Relayed {
         Ok(description)
     }
 
-    /// Fails if another file has taken the name of one, since a client would expect that file.
+    /// Fails if a granted path now leads to another file, which is the one that a client would expect.
     pub(super) fn require_paths(&self) -> io::Result<()> {
         let Self::Files(files, _) = self else { return Ok(()) };
         let is_taken = |GrantedFile { path, local, .. }: &GrantedFile| {
@@ -103,15 +103,17 @@ impl Relayed {
     }
 
     /// What a writer keeps other writers from.
-    pub(super) fn holds(&self) -> io::Result<Vec<Hold>> {
+    pub(super) fn holds(&self) -> Vec<Hold> {
         let of_slice = |slice: &Slice| {
             (format!("{}/{}", slice.drive.identity.facts.pci_address, slice.namespace), slice.blocks.clone())
         };
-        let of_file =
-            |file: &File| file.metadata().map(|found| (format!("{}:{}", found.dev(), found.ino()), 0..u64::MAX));
+        let of_file = |file: &GrantedFile| {
+            let (device, inode) = numbers_of(&file.local);
+            (format!("{device}:{inode}"), 0..u64::MAX)
+        };
         match self {
-            Self::Slices(slices) => Ok(slices.iter().map(of_slice).collect()),
-            Self::Files(files, _) => files.iter().map(|file| of_file(file.local.file())).collect(),
+            Self::Slices(slices) => slices.iter().map(of_slice).collect(),
+            Self::Files(files, _) => files.iter().map(of_file).collect(),
         }
     }
 
@@ -151,7 +153,7 @@ impl Relayed {
     }
 }
 
-/// Those of its device and its inode.
+/// The file's device number and inode number.
 fn numbers_of(file: &LocalFile) -> (u64, u64) {
     (file.inode().device(), file.inode().number())
 }
@@ -170,6 +172,7 @@ fn windows(grant: &Grant, files: &[GrantedFile]) -> io::Result<Vec<Window>> {
 pub(super) struct Service {
     server: Server,
     files: Option<Arc<Sources>>,
+    /// Declared after `server` and `files`, so that it is dropped after their descriptors.
     watches: Watches,
     /// How often other programs had changed its files when it started.
     pub(super) changes: u64,

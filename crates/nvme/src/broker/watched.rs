@@ -54,7 +54,7 @@ impl Drop for Watches {
 pub(super) struct Watched {
     path: PathBuf,
     file: Arc<LocalFile>,
-    /// The watch, and how many before it have seen a change. Their clients keep those, and so stay refused.
+    /// The watch for new clients, and how many changes came before it. Earlier clients keep the watch that saw theirs.
     latest: Mutex<(Arc<Watch>, u64)>,
 }
 

@@ -41,7 +41,7 @@ pub(in crate::volume) struct History {
 
 impl History {
     /// Why lines that were cached at `earlier` may no longer match storage.
-    pub(in crate::volume) fn break_since(self, earlier: Self, is_writer: bool) -> Option<&'static str> {
+    pub(in crate::volume) fn why_stale_since(self, earlier: Self, is_writer: bool) -> Option<&'static str> {
         if self.broker != earlier.broker {
             return Some("the broker has been restarted");
         }
@@ -162,7 +162,7 @@ impl Attached {
         self.last_report()
     }
 
-    /// Renews the last report. Once the volume has halted, the broker may well be the cause.
+    /// Renews the last report. A halted volume waits only briefly, since a silent broker may be why it halted.
     fn ask(&self, go_on: impl FnMut() -> bool) -> io::Result<()> {
         let patience = if self.beacon.has_halted() { self.deadline.min(FAREWELL) } else { self.deadline };
         let mut last = self.last_report.lock();
@@ -179,7 +179,7 @@ impl Attached {
         interrupted?;
         match asked {
             _ if self.last_report.lock().has_changed => return Err(changed(path)),
-            // What a kernel has met says more.
+            // The kernel's own failure is reported instead, with its range.
             Err(error) if error.kind() == io::ErrorKind::TimedOut && self.beacon.has_fault() => {}
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                 return Err(Error::from(ErrorKind::TimedOut(self.deadline)).on(path));

@@ -81,7 +81,7 @@ impl Grant {
         Ok(())
     }
 
-    /// Fails if the broker says that another file has taken the name of one.
+    /// Fails if the broker says that a granted path now leads to another file.
     pub(in crate::volume) fn require_paths(&self) -> Result<()> {
         let refusal =
             self.client.describe().err().filter(|error| error.kind() == io::ErrorKind::StaleNetworkFileHandle);
