@@ -254,6 +254,30 @@ def test_calls_that_name_one_path_keep_their_order(tmp_path):
         assert ([set(out.tolist()) for out in outs], path.stat().st_size) == ([{1}, {2}, {2}], 4096)
 
 
+@pytest.mark.parametrize("spelling", ["real/../real/a", "linked/a", "link", "hard"])
+def test_calls_keep_their_order_by_any_path_to_a_file(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "real/a").parent.mkdir()
+    os.symlink("real", "linked")
+    os.symlink("linked/a", "link")
+    if spelling == "hard":
+        path.touch()
+        os.link(path, "hard")
+    end, last = (32 << 20) - 1, bytearray(1)
+    for value, writer, reader in [(1, spelling, path), (4, path, spelling)]:
+        gs.write_many([(writer, np.full(end + 1, value, np.uint8))], background=True)
+        gs.read_many([(reader, last, end)])
+        assert last[0] == value
+        with gs.open(writer, "r+") as file:
+            file.write(np.full(end + 1, value + 1, np.uint8), background=True)
+            gs.read_many([(reader, last, end)])
+            assert last[0] == value + 1
+        job = gs.read_many([(reader, out := np.zeros(end + 1, np.uint8))], background=True)
+        gs.write_many([(writer, b"short")])
+        job.wait()
+        assert out[-1] == value + 1
+
+
 def test_a_file_and_calls_that_name_its_path_keep_their_order(tmp_path):
     path, out = tmp_path / "a", np.zeros(16 << 20, np.uint8)
     for value in range(1, 13, 4):

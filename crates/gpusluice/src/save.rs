@@ -20,7 +20,7 @@ use rustix::io::Errno;
 use crate::{Error, Result, interrupt};
 
 /// Linux's own limit on a chain of symbolic links.
-const MAX_LINKS: usize = 40;
+pub(crate) const MAX_LINKS: usize = 40;
 /// Even a slow disk syncs this much in well under a second.
 const QUICK_SYNC_BYTES: u64 = 8 << 20;
 /// What comes before and after the random part of a temporary name.

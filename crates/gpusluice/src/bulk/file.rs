@@ -1,7 +1,7 @@
 //! The calls of a [`File`].
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +13,7 @@ use gpusluice_provenance::Operation;
 use super::context::Context;
 use super::context::mailbox::{FEED, SCATTER};
 use super::file_jobs::FileJobs;
+use super::file_keys::{FileKey, keys_of};
 use super::job::{Job, Owned, require_filled};
 use super::named_jobs;
 use super::open::OpenFile;
@@ -47,8 +48,8 @@ pub(super) struct Shared {
     jobs: Arc<FileJobs>,
     /// The background jobs among `jobs`. A stream-ordered call waits only for these, and need not search the rest.
     background_jobs: FileJobs,
-    /// Its key in `named_jobs`: its absolute path. None for a URL, and for a file that the library opens for itself.
-    named: Option<PathBuf>,
+    /// How `named_jobs` knows it. None for a URL, and for a file that the library opens for itself.
+    keys: Option<Vec<FileKey>>,
     progress: Arc<AtomicU64>,
 }
 
@@ -66,12 +67,17 @@ impl FileOptions {
     /// Errors will call it `name`.
     pub(super) fn open_as(&self, location: &Location, name: &Path) -> Result<File> {
         let is_named = matches!(location, Location::Path(_)) && !self.settings.is_for_parts;
-        let named = is_named.then(|| std::path::absolute(name).ok()).flatten();
+        let look_up = || is_named.then(|| keys_of(name));
         let direction = if self.mode == Mode::Create { Direction::Write } else { Direction::Read };
-        let waited = named.iter().try_for_each(|path| named_jobs::wait_before_file(direction, path));
+        let mut keys = look_up();
+        let waited = keys.iter().try_for_each(|keys| named_jobs::wait_before_file(direction, keys));
         let open = waited.and_then(|()| OpenFile::new(location, self)).map_err(|error| error.on(name))?;
         Device::in_use().for_each(preload_kernels);
-        Ok(File::over(open, name, named))
+        // A file that has only now been created had no inode before.
+        if !matches!(keys.as_deref(), Some([.., FileKey::Inode(_)])) {
+            keys = look_up();
+        }
+        Ok(File::over(open, name, keys))
     }
 }
 
@@ -96,10 +102,10 @@ impl Waits {
 }
 
 impl File {
-    pub(super) fn over(open: OpenFile, name: &Path, named: Option<PathBuf>) -> Self {
+    pub(super) fn over(open: OpenFile, name: &Path, keys: Option<Vec<FileKey>>) -> Self {
         let (mode, jobs, progress) = (open.options.mode, Arc::default(), open.progress.clone());
         let (handle, background_jobs) = (InheritedHandle::new(name.into(), open), FileJobs::default());
-        Self(Arc::new(Shared { handle, mode, jobs, background_jobs, named, progress }))
+        Self(Arc::new(Shared { handle, mode, jobs, background_jobs, keys, progress }))
     }
 
     /// Opens a file for reading. [`FileOptions`] has the other ways.
@@ -265,18 +271,18 @@ impl File {
         receipt
     }
 
-    /// The jobs that must end before a call on `bytes`: its own, and those that name its path.
+    /// The jobs that must end before a call on `bytes`: its own, and those that name its file.
     pub(super) fn jobs_before(&self, direction: Direction, bytes: &Range<u64>) -> Vec<Job> {
         let mut jobs = self.0.jobs.before(direction, bytes);
-        jobs.extend(self.0.named.iter().flat_map(|path| named_jobs::before_file(direction, path)));
+        jobs.extend(self.0.keys.iter().flat_map(|keys| named_jobs::before_file(direction, keys)));
         jobs
     }
 
     /// Waits for the background jobs among [`File::jobs_before`].
     fn wait_for_background(&self, direction: Direction, bytes: &Range<u64>) -> Result<()> {
-        let Some(path) = self.0.named.as_ref().filter(|_| !bytes.is_empty()) else { return Ok(()) };
+        let Some(keys) = self.0.keys.as_ref().filter(|_| !bytes.is_empty()) else { return Ok(()) };
         self.0.background_jobs.before(direction, bytes).iter().try_for_each(Job::wait_for_end)?;
-        named_jobs::wait_before_file(direction, path)
+        named_jobs::wait_before_file(direction, keys)
     }
 
     fn wait_for_background_writes(&self) -> Result<()> {
@@ -286,8 +292,8 @@ impl File {
     /// Lists `job` for later calls to wait for. A background job must itself follow all of [`File::jobs_before`].
     pub(super) fn add_job(&self, job: Job, bytes: (Direction, Range<u64>), is_background: bool) {
         self.0.jobs.add(job.clone(), bytes.clone(), is_background);
-        let Some(path) = &self.0.named else { return };
-        named_jobs::add_file(path, &self.0.jobs);
+        let Some(keys) = &self.0.keys else { return };
+        named_jobs::add_file(keys, &self.0.jobs, self.0.mode.is_writable());
         if is_background {
             self.0.background_jobs.add(job, bytes, true);
         }

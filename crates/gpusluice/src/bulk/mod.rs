@@ -20,6 +20,7 @@ mod context;
 mod dropin_hooks;
 mod file;
 mod file_jobs;
+mod file_keys;
 mod job;
 mod many;
 mod named_jobs;
