@@ -57,6 +57,13 @@ def test_a_short_block_comes_back_only_at_its_own_length(tmp_path, framework):
         assert store.get(keys_of([0]), framework.poisoned((1, 4096))) == [False]
 
 
+@pytest.mark.parametrize("length", [9, 11, 16])
+def test_a_short_block_does_not_pass_for_one_with_more_or_fewer_zeros(tmp_path, framework, length):
+    with gs.KvStore(tmp_path, block_bytes=16) as store:
+        store.put([b"a"], framework.put(np.eye(1, 10, dtype=np.uint8)), short=True)
+        assert store.get([b"a"], framework.poisoned((1, length)), short=True) == [False]
+
+
 def test_the_first_typed_put_decides_the_type_and_bytes_always_pass(tmp_path):
     halves, keys = np.arange(8, dtype=np.float16).reshape(2, 4), keys_of(range(2))
     with gs.KvStore(tmp_path, block_bytes=8) as store, gs.KvStore(tmp_path) as other:

@@ -17,6 +17,8 @@ pub struct Blocks<'a> {
     slots: Option<Vec<u64>>,
     pub(super) element: Option<Element>,
     may_be_short: bool,
+    /// What each block lacks of the store's length. Known after [`Blocks::checked`].
+    missing_bytes: u64,
 }
 
 /// Slot `n` has `len` bytes at `n * stride` from each of `starts`.
@@ -101,6 +103,7 @@ impl<'a> Blocks<'a> {
         if count > 0 && joined != block_bytes && !(self.may_be_short && (1..block_bytes).contains(&joined)) {
             return refuse(format!("a slot of every layer makes {joined} bytes, but a block has {block_bytes}"));
         }
+        let missing_bytes = block_bytes.saturating_sub(joined);
         if let Some(slot) = slots.iter().find(|slot| is_written && !seen.insert(**slot)) {
             return refuse(format!("slot {slot} is the destination of two keys"));
         }
@@ -117,7 +120,7 @@ impl<'a> Blocks<'a> {
                 layer.require_writable()?;
             }
         }
-        Ok(self)
+        Ok(Self { missing_bytes, ..self })
     }
 
     pub(super) fn slots(&self) -> &[u64] {
@@ -146,7 +149,9 @@ impl<'a> Blocks<'a> {
         });
         let slots = moves.iter().map(|&(position, _)| self.slots()[position]);
         // SAFETY: the caller's promise.
-        unsafe { with.start(self.place().device(), parts, slots, stream) }
+        let sums = unsafe { with.start(self.place().device(), parts, slots, stream) }?;
+        // Padding alone would let a block pass for one with a few zeros more.
+        Ok(sums.plus(self.missing_bytes))
     }
 
     /// Each part of a block: its layer, its start there, and its offset in the block.

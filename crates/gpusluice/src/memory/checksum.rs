@@ -62,6 +62,8 @@ pub(crate) struct Sums {
     words: Range<usize>,
     /// For each piece, whether a block starts with it.
     is_first: Vec<bool>,
+    /// What every sum starts from.
+    initial: u64,
     /// What the kernel used, if it ran on the CPU.
     cpu: Arc<OnceLock<Duration>>,
     /// Follows the kernel.
@@ -119,7 +121,7 @@ impl Checksummer {
             }
         }
         stream.record(&end).inspect_err(|_| _ = stream.synchronize())?;
-        Ok(Sums { scratch, words: table.len()..table.len() + items, is_first, cpu, end })
+        Ok(Sums { scratch, words: table.len()..table.len() + items, is_first, initial: 0, cpu, end })
     }
 
     pub(crate) fn release(&self) {
@@ -128,6 +130,11 @@ impl Checksummer {
 }
 
 impl Sums {
+    /// Adds `term` to each checksum.
+    pub(crate) fn plus(self, term: u64) -> Self {
+        Self { initial: term, ..self }
+    }
+
     /// The CPU time of other threads, once the checksums are there.
     pub(crate) fn cpu(&self) -> Duration {
         self.cpu.get().copied().unwrap_or_default()
@@ -142,7 +149,7 @@ impl Sums {
         for (&part, &is_first) in parts[self.words.clone()].iter().zip(self.is_first.iter().cycle()) {
             match sums.last_mut() {
                 Some(sum) if !is_first => *sum = part.wrapping_add(*sum),
-                _ => sums.push(part),
+                _ => sums.push(part.wrapping_add(self.initial)),
             }
         }
         Ok(sums)
