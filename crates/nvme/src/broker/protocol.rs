@@ -21,7 +21,7 @@ use super::settings::MOST_MEMBERS;
 use crate::explain::refuse;
 use crate::{Counts, DriveFacts, Fallback, Layout};
 
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 const LONGEST_MESSAGE: usize = 64 << 10;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MOST_MEMBERS + 1));
 
@@ -75,7 +75,6 @@ pub(super) enum Say {
         description: Description,
         bus: u64,
         doorbells: Vec<DoorbellPlace>,
-        #[serde(default)]
         changes: u64,
     },
     Reported(Report),
@@ -109,7 +108,6 @@ pub struct Description {
     /// For files, whether they are read around the page cache.
     pub direct: bool,
     /// For files, the numbers of each one's device and inode.
-    #[serde(default)]
     pub inodes: Vec<(u64, u64)>,
     /// The most bytes in one command.
     pub largest_transfer: usize,
@@ -155,13 +153,11 @@ impl Description {
 
 /// What the broker has done for a client in relay mode.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Report {
     /// Its server's counts.
     pub counts: Counts,
     /// The slower paths that files had to take.
-    #[serde(rename = "detours")]
     pub fallbacks: Vec<Fallback>,
     /// Whether another program has written or replaced one of its files since the client attached.
     pub has_changed: bool,

@@ -17,7 +17,6 @@ use ring::Ring;
 
 /// What a server has done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Counts {
     /// Commands taken from the queues.
