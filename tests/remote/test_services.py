@@ -100,6 +100,16 @@ def test_a_profile_that_fails_never_gives_way_to_another_identity(
     assert [signer("login"), signer("plain")] == ["ME", "ROLE"]
 
 
+def test_a_profiles_process_that_never_ends_is_killed(mock, tmp_path, monkeypatch):
+    (script := tmp_path / "login").write_text(f"exec flock --no-fork {tmp_path}/running sleep 100")
+    (config := tmp_path / "profiles").write_text(f"[profile login]\ncredential_process = sh {script}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    with pytest.raises(OSError, match="gives no keys in time"):
+        gs.open("s3://data/file", storage_options={"profile": "login", "endpoint": mock.url, "timeout": 0.05})
+    with (tmp_path / "running").open() as lock:
+        subprocess.run(["flock", "--timeout=20", "0"], stdin=lock, check=True)
+
+
 def test_a_web_identity_or_a_containers_role_that_fails_is_an_error(mock, container_role, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/test")

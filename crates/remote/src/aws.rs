@@ -1,6 +1,7 @@
 //! S3's settings and keys, from the options, the environment, the profiles and the machine's role.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use object_store::CredentialProvider;
@@ -9,7 +10,7 @@ use reqsign_aws_core::{
     Credential, DefaultCredentialProvider, DefaultCredentialProviderBuilder, ProcessCredentialProvider, Profile,
     SharedConfig,
 };
-use reqsign_core::{Context, HttpSend, OsEnv, ProvideCredential, SigningCredential};
+use reqsign_core::{CommandExecute, CommandOutput, Context, HttpSend, OsEnv, ProvideCredential, SigningCredential};
 
 use crate::connection::Connection;
 use crate::failure::{Failure, Result};
@@ -24,6 +25,9 @@ const ALIASES: [(&str, &str); 5] = [
     ("client_kwargs.region_name", "region"),
 ];
 
+/// A profile's process has this many times the option `timeout`, since it may wait for a person to log in.
+const TIMEOUTS_A_PROCESS: u32 = 30;
+
 pub(crate) struct Found {
     pub(crate) builder: AmazonS3Builder,
     /// If not, the server's word on the region is taken.
@@ -37,10 +41,11 @@ pub(crate) async fn find(options: &Options, connection: &Arc<Connection>) -> Res
         let key = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, key)| key);
         builder = builder.with_config(key.parse().map_err(|_| unknown(name))?, value);
     }
+    let runner = Runner { limit: options.timeout()? * TIMEOUTS_A_PROCESS };
     let context = Context::new()
         .with_env(OsEnv)
         .with_file_read(reqsign_file_read_tokio::TokioFileRead)
-        .with_command_execute(reqsign_command_execute_tokio::TokioCommandExecute)
+        .with_command_execute(runner)
         .with_crypto(reqsign_crypto_rustcrypto::RustCryptoProvider::new())
         .with_http_send(Sender(connection.clone()));
     let (mut config, mut provider) = (SharedConfig::new(), DefaultCredentialProvider::builder());
@@ -92,7 +97,8 @@ fn with_one_last_source(
     }
     let provider = provider.no_web_identity();
     if let Some(command) = profile.get("credential_process") {
-        let problem = format!("the credential_process of the profile {name:?} gives no keys; run it to see why");
+        let problem =
+            format!("the credential_process of the profile {name:?} gives no keys in time; run it to see why");
         let process = ProcessCredentialProvider::new().with_command(command);
         return (provider.process(process).no_ecs().no_imds(), Some(problem));
     }
@@ -123,7 +129,7 @@ impl Keys {
     /// They are fetched again shortly before they expire.
     async fn current(&self) -> Result<Option<Credential>> {
         let mut known = self.known.lock().await;
-        let soon = reqsign_core::time::Timestamp::now() + std::time::Duration::from_secs(120);
+        let soon = reqsign_core::time::Timestamp::now() + Duration::from_secs(120);
         if !known.as_ref().is_some_and(|known| known.is_valid_at(soon)) {
             *known = self.provider.provide_credential(&self.context).await.map_err(|error| unusable(&error))?;
         }
@@ -157,5 +163,21 @@ impl HttpSend for Sender {
     async fn http_send(&self, request: http::Request<Bytes>) -> reqsign_core::Result<http::Response<Bytes>> {
         let answer = async { self.0.in_memory(self.0.send(request.try_into()?, 0).await?).await };
         answer.await.map_err(|failure| reqsign_core::Error::unexpected(failure.to_string()))
+    }
+}
+
+/// Runs a profile's `credential_process`, and kills it at its time limit or when the call is interrupted.
+#[derive(Debug)]
+struct Runner {
+    limit: Duration,
+}
+
+impl CommandExecute for Runner {
+    async fn command_execute(&self, program: &str, arguments: &[&str]) -> reqsign_core::Result<CommandOutput> {
+        let mut command = tokio::process::Command::new(program);
+        let ended = tokio::time::timeout(self.limit, command.args(arguments).kill_on_drop(true).output()).await;
+        let failed = |error: std::io::Error| reqsign_core::Error::unexpected(error.to_string());
+        let output = ended.unwrap_or_else(|late| Err(late.into())).map_err(failed)?;
+        Ok(CommandOutput { status: output.status.code().unwrap_or(-1), stdout: output.stdout, stderr: output.stderr })
     }
 }
