@@ -172,6 +172,23 @@ def test_a_new_table_does_not_inherit_a_deleted_ones_state(tmp_path):
         Embedding(path, freeze=False, optimizer="adagrad")
 
 
+@pytest.mark.parametrize("added", [0, 1], ids=["the same start", "other weights"])
+def test_weights_that_are_saved_anew_do_not_resume_the_old_ones_state(file, rows, device, added):
+    def train(**options):
+        with Embedding(file, freeze=False, optimizer="adagrad", lr=1, device=device, **options) as embedding:
+            embedding(torch.tensor([7], device=device)).sum().backward()
+            embedding.step()
+            embedding.table[[7]] = 2 * embedding.table[[7]]
+        return np.load(file)[7]
+
+    np.testing.assert_allclose(train(), first := 2 * (rows[7] - 1), atol=1e-5)
+    np.testing.assert_allclose(train(), 2 * (first - 2**-0.5), atol=1e-5)
+    np.save(file, rows + added)
+    with pytest.raises(ValueError, match=r"does not match .* start afresh"):
+        train()
+    np.testing.assert_allclose(train(resume=True), 2 * (rows[7] + added - 3**-0.5), atol=1e-5)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_and_any_number_of_compiled_embeddings_gather(file, rows):
     torch.compiler.reset()

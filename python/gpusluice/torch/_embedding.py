@@ -1,14 +1,13 @@
 """An embedding whose weights stay in their file."""
 
-import os
 from contextlib import ExitStack
 from typing import Any, Literal, Self
-from urllib.parse import quote
 
 import torch
 
-from gpusluice._table import STATE_ENDING, Table, is_grant
+from gpusluice._table import Table
 from gpusluice.torch import _lookup
+from gpusluice.torch._adagrad import AdagradState
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -19,7 +18,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     to a state dict. As in torch, the row of `padding_idx` is given as it is stored, and is not trained.
 
     With `freeze=False` it is also its own optimizer: call `step` after `backward`, or give it to a GradScaler's `step`.
-    `optimizer` is "sgd", or "adagrad" with one sum for each row.
+    `optimizer` is "sgd", or "adagrad" with one sum for each row. Sums of an earlier run are used if they match the
+    weights. If they do not, that is an error, unless `resume` is true.
     """
 
     # A GradScaler then calls `step` even after an overflow, with `found_inf` and `grad_scale` set on this.
@@ -34,6 +34,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         optimizer: Literal["sgd", "adagrad"] = "sgd",
         lr: float = 0.01,
         eps: float = 1e-10,
+        resume: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -46,12 +47,12 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.table: Table = Table(table, **options) if self._owns_table else table
         self._is_trainable, self.eps = not freeze, eps
         self._group: dict[str, Any] = {"params": [], "lr": lr}
-        self._sums: Table | None = None
+        self._adagrad: AdagradState | None = None
         self._summed_ids = None
         try:
             dtype = _checked_dtype(self.table, padding_idx, freeze)
             if not freeze and optimizer == "adagrad":
-                self._sums = _sums_for(self.table)
+                self._adagrad = AdagradState(self.table, resume)
         except BaseException:
             self.close()
             raise
@@ -110,16 +111,16 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         ids, gradients = self._summed_gradients()
         if scale is not None:
             gradients = gradients / scale.to(gradients.device)
-        if self._sums is not None:
-            sums = self._sums[ids] + gradients.square().mean(1).float()
+        if self._adagrad is not None:
+            sums = self._adagrad.sums[ids] + gradients.square().mean(1).float()
             gradients = gradients / (sums.sqrt() + self.eps).unsqueeze(1)
         rows = self.table[ids]
         rows = torch.add(rows, gradients, alpha=-self.lr).to(rows.dtype)
         # From here on a failure must not lead to the same update twice.
         self.zero_grad()
         self.table[ids] = rows
-        if self._sums is not None:
-            self._sums[ids] = sums
+        if self._adagrad is not None:
+            self._adagrad.store(ids, sums)
 
     @property
     def lr(self) -> Any:
@@ -166,9 +167,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def flush(self) -> None:
         """Makes the weights and the optimizer's state durable."""
-        for table in (self._sums, self.table):
-            if table is not None:
-                table.flush()
+        if self._adagrad is not None:
+            self._adagrad.flush()
+        self.table.flush()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, file={self.table.name!r}"
@@ -180,8 +181,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
                 steps.callback(self.table.close)
             elif self._is_trainable and not self.table.closed:
                 steps.callback(self.table.flush)
-            if self._sums is not None:
-                steps.callback(self._sums.close)
+            if self._adagrad is not None:
+                steps.callback(self._adagrad.close)
 
     def __enter__(self) -> Self:
         return self
@@ -200,18 +201,3 @@ def _checked_dtype(table: Table, padding_idx: int | None, freeze: bool) -> Any:
     if not freeze and not (dtype.is_floating_point and dtype.itemsize > 1 and table.writable):
         raise ValueError(f'{table.name}: training needs floats of 16 bits or more, in a table of the mode "r+"')
     return dtype
-
-
-def _sums_for(table: Table) -> Table:
-    """Adagrad's sum of squares for each row, from an earlier run if there was one."""
-    place, tensor = table._places[0].url, table._options["tensor"]
-    if is_grant(place):
-        raise ValueError(f"{table.name}: a grant has no folder for Adagrad's state")
-    path = place + ("" if tensor is None else f".{quote(tensor, safe='')}") + STATE_ENDING
-    options = {"device": table._options["device"]}
-    if not os.path.lexists(path):
-        return Table.create(path, len(table), "float32", **options)
-    try:
-        return Table(path, mode="r+", shape=len(table), dtype="float32", **options)
-    except ValueError as error:
-        raise ValueError(f"{error}. It should be Adagrad's state of {table.name}; delete it to start afresh") from None
