@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpusluice::checkpoint::{Element, Metadata, SaveOptions, Target, TensorData};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyIndexError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -52,10 +52,14 @@ impl Checkpoint {
         self.0.path().as_os_str()
     }
 
-    /// Each one's name, dtype as frameworks and as the header spell it, shape and bytes.
-    fn tensors(&self) -> Vec<(&str, &str, &str, &[u64], u64)> {
-        let tensors = self.0.tensors().iter();
-        tensors.map(|it| (&*it.name, it.element.name(), it.element.code(), &*it.shape, it.bytes)).collect()
+    fn __len__(&self) -> usize {
+        self.0.tensors().len()
+    }
+
+    /// A tensor's name, dtype as frameworks and as the header spell it, shape and bytes.
+    fn tensor(&self, index: usize) -> PyResult<(&str, &str, &str, &[u64], u64)> {
+        let it = self.0.tensors().get(index).ok_or_else(|| PyIndexError::new_err(index))?;
+        Ok((&it.name, it.element.name(), it.element.code(), &it.shape, it.bytes))
     }
 
     fn metadata(&self) -> Option<&Metadata> {

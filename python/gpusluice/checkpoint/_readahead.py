@@ -17,9 +17,9 @@ MOST_TENSORS = 1024
 NEARBY = 4
 
 
-def natural_key(name: str) -> list[Any]:
+def natural_key(name: str) -> str:
     """Puts `layers.2` before `layers.10`."""
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"[.](?=\d)|(?<=\d)[.]", name)]
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 class Readahead:

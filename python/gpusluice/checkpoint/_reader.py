@@ -64,13 +64,16 @@ class Checkpoint:
         self._device, self._framework = device, framework
         self._native = _native.Checkpoint(path, _native.Settings(route, policy, pinned, threads, storage_options))
         self.name = self._native.name
-        self._stored = {}
-        for name, dtype, code, shape, nbytes in self._native.tensors():
+        # Like tensors share their descriptions, here and in a load. Thousands of small objects would set off Python's
+        # full garbage collection, which can take as long as the load.
+        self._stored, kinds = dict[str, Stored](), dict[Stored, Stored]()
+        for name, dtype, code, shape, nbytes in map(self._native.tensor, range(len(self._native))):
             if dtype == _tensors.PAIRED and shape[-1] % 2:
                 dtype = "float4_e2m1fn_packed"
             elif dtype == _tensors.PAIRED:
                 shape[-1] //= 2
-            self._stored[name] = Stored(dtype, tuple(shape), nbytes, code)
+            stored = Stored(dtype, tuple(shape), nbytes, code)
+            self._stored[name] = kinds.setdefault(stored, stored)
 
     def keys(self) -> list[str]:
         """The tensors' names, in the order in which they are stored."""
@@ -120,15 +123,19 @@ class Checkpoint:
     ) -> tuple[dict[str, Any], _native.Receipt]:
         parts = {name: _slices.resolve(name, self._find(name).shape, slices.get(name, ...)) for name in wanted}
         is_cast = {name for name in parts if cast and self._stored[name].dtype in _tensors.CAST_FLOATS}
-        allocate, plan = _tensors.allocator(framework, device), []
+        allocate, loads = _tensors.allocator(framework, device), []
         sizes = {name: 0 if name in is_cast else self._bytes_of(name, shape) for name, (_, shape) in parts.items()}
         for name in _tensors.with_room(framework, device, sizes):
             (bounds, shape), stored = parts[name], self._stored[name]
             dtype = cast if cast and name in is_cast else stored.dtype
             to = allocate(name, (stored.nbytes,), "uint8") if raw else allocate(name, shape, dtype)
-            plan.append((dtype == stored.dtype or 0 in shape, Load(name, bounds, to)))
-        loads = [load for _, load in plan]
-        return {name: to for name, _, to in loads}, self._fill(plan) if is_cast else self._read(loads)
+            loads.append(Load(name, bounds, to))
+
+        def is_direct(load: Load) -> bool:
+            return load.name not in is_cast or cast == self._stored[load.name].dtype or 0 in load.to.shape
+
+        receipt = self._fill([(is_direct(load), load) for load in loads]) if is_cast else self._read(loads)
+        return {name: to for name, _, to in loads}, receipt
 
     def load_into(
         self, state_dict: Any, slices: Mapping[str, Any] | None = None, *, strict: bool = True, cast: bool = False
@@ -243,12 +250,13 @@ class Checkpoint:
         return slices or {}
 
     def _read(self, loads: list[Load]) -> _native.Receipt:
-        def in_file(name: str, bounds: Bounds) -> Bounds:
-            if self._stored[name].dtype != _tensors.PAIRED:
-                return bounds
-            return [*bounds[:-1], (2 * bounds[-1][0], 2 * bounds[-1][1])]
+        def in_file(load: Load) -> Load:
+            if self._stored[load.name].dtype != _tensors.PAIRED:
+                return load
+            *outer, (start, stop) = load.bounds
+            return load._replace(bounds=[*outer, (2 * start, 2 * stop)])
 
-        return self._native.load_into([(name, in_file(name, bounds), to) for name, bounds, to in loads])
+        return self._native.load_into(list(map(in_file, loads)))
 
     def _batches(self, loads: list[Load]) -> Iterator[list[Load]]:
         batch: list[Load] = []

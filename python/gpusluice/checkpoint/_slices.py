@@ -1,10 +1,12 @@
 """Parts of a tensor, as users name them."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-Bounds = list[tuple[int, int]]
+Bounds = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,15 @@ def _integer(name: str, part: Any) -> int:
     return operator.index(part)
 
 
+@lru_cache
+def _whole(shape: tuple[int, ...]) -> tuple[Bounds, tuple[int, ...]]:
+    return tuple((0, extent) for extent in shape), shape
+
+
 def resolve(name: str, shape: tuple[int, ...], index: Any) -> tuple[Bounds, tuple[int, ...]]:
     """The bounds that `index` picks in each dimension, and the shape of the result, as numpy has them."""
     if index is ...:
-        return [(0, extent) for extent in shape], shape
+        return _whole(shape)
     if isinstance(index, Shard):
         index = index.index(name, shape)
     parts = list(index) if isinstance(index, tuple) else [index]
