@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use gpusluice_device::{Device, Stream, release_retired};
 use gpusluice_io::Source;
@@ -50,6 +50,8 @@ pub(super) struct Shared {
     background_jobs: FileJobs,
     /// How `named_jobs` knows it. None for a URL, and for a file that the library opens for itself.
     keys: Option<Vec<FileKey>>,
+    /// For `named_jobs` too. False for a reader, and once it is closed and its jobs have ended.
+    may_write: Arc<AtomicBool>,
     progress: Arc<AtomicU64>,
 }
 
@@ -67,7 +69,7 @@ impl FileOptions {
     /// Errors will call it `name`.
     pub(super) fn open_as(&self, location: &Location, name: &Path) -> Result<File> {
         let is_named = matches!(location, Location::Path(_)) && !self.settings.is_for_parts;
-        let look_up = || is_named.then(|| keys_of(name));
+        let look_up = || is_named.then(|| keys_of([name]));
         let direction = if self.mode == Mode::Create { Direction::Write } else { Direction::Read };
         let mut keys = look_up();
         let waited = keys.iter().try_for_each(|keys| named_jobs::wait_before_file(direction, keys));
@@ -105,7 +107,8 @@ impl File {
     pub(super) fn over(open: OpenFile, name: &Path, keys: Option<Vec<FileKey>>) -> Self {
         let (mode, jobs, progress) = (open.options.mode, Arc::default(), open.progress.clone());
         let (handle, background_jobs) = (InheritedHandle::new(name.into(), open), FileJobs::default());
-        Self(Arc::new(Shared { handle, mode, jobs, background_jobs, keys, progress }))
+        let may_write = Arc::new(mode.is_writable().into());
+        Self(Arc::new(Shared { handle, mode, jobs, background_jobs, keys, may_write, progress }))
     }
 
     /// Opens a file for reading. [`FileOptions`] has the other ways.
@@ -206,6 +209,7 @@ impl File {
     pub fn close(&self) -> Result<()> {
         let open = self.0.handle.take();
         let jobs = self.0.jobs.settle().map_err(|error| error.on(self.path()))?;
+        self.0.may_write.store(false, Relaxed);
         let closed = open.map_or(Ok(()), |open| {
             open.recorder.count_failure(Operation::Write, open.check_close().map_err(|error| error.on(self.path())))
         });
@@ -293,7 +297,7 @@ impl File {
     pub(super) fn add_job(&self, job: Job, bytes: (Direction, Range<u64>), is_background: bool) {
         self.0.jobs.add(job.clone(), bytes.clone(), is_background);
         let Some(keys) = &self.0.keys else { return };
-        named_jobs::add_file(keys, &self.0.jobs, self.0.mode.is_writable());
+        named_jobs::add_file(keys, &self.0.jobs, &self.0.may_write);
         if is_background {
             self.0.background_jobs.add(job, bytes, true);
         }

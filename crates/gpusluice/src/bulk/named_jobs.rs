@@ -2,11 +2,11 @@
 //!
 //! Looking a path up may take a network's round trip, so that is put off until a call could conflict with a job.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
 
 use gpusluice_fork::{Mutex, PerProcess};
 
@@ -16,6 +16,9 @@ use super::job::Job;
 use crate::memory::Direction;
 use crate::{Location, Result};
 
+/// Checking this many keys costs about as much as looking up one path.
+const KEYS_SWEPT_A_LOOKUP: usize = 16;
+
 static JOBS: PerProcess<Mutex<AllJobs>> = PerProcess::new();
 /// Until a job has named a file, a File's calls need not take the lock.
 static HAS_HAD_ANY: AtomicBool = AtomicBool::new(false);
@@ -24,11 +27,18 @@ static HAS_HAD_ANY: AtomicBool = AtomicBool::new(false);
 struct AllJobs {
     by_key: HashMap<FileKey, Jobs>,
     /// Jobs whose paths have yet to be looked up, oldest first. All are later than those of `by_key`.
-    recent: Vec<(Job, Direction, Vec<PathBuf>)>,
+    recent: VecDeque<Arc<NamedJob>>,
     /// The writes by name that may be running.
     writes: Vec<Job>,
-    /// The jobs of the Files that may write.
-    writable_files: Vec<Weak<FileJobs>>,
+    /// For each File that has had a job, whether it may still write.
+    writers: Vec<Weak<AtomicBool>>,
+}
+
+struct NamedJob {
+    job: Job,
+    direction: Direction,
+    paths: Vec<PathBuf>,
+    keys: OnceLock<Vec<FileKey>>,
 }
 
 #[derive(Default)]
@@ -53,10 +63,17 @@ impl Jobs {
         self.write.iter().chain(reads).cloned()
     }
 
-    fn is_over(&mut self) -> bool {
-        self.named_before(Direction::Write).next().is_none()
-            && self.of_files.iter().all(|jobs| jobs.strong_count() == 0)
+    fn is_over(&self) -> bool {
+        self.write.iter().chain(self.reads.iter().rev()).all(Job::done) && self.of_files.iter().all(is_dropped)
     }
+}
+
+fn is_dropped(jobs: &Weak<FileJobs>) -> bool {
+    jobs.strong_count() == 0
+}
+
+fn writes_no_more(may_write: &Weak<AtomicBool>) -> bool {
+    may_write.upgrade().is_none_or(|may_write| !may_write.load(Relaxed))
 }
 
 impl AllJobs {
@@ -68,27 +85,20 @@ impl AllJobs {
     /// Whether a call on `count` paths may have any job to follow.
     fn may_conflict(&mut self, direction: Direction, count: usize) -> bool {
         if direction == Direction::Read {
-            while self.writable_files.pop_if(|jobs| jobs.strong_count() == 0).is_some() {}
-            return self.has_named_write() || !self.writable_files.is_empty();
+            while self.writers.pop_if(|writer| writes_no_more(writer)).is_some() {}
+            return self.has_named_write() || !self.writers.is_empty();
         }
-        self.look_up_recent();
-        // A sweep costs less than looking up that many paths.
-        if self.by_key.len() <= 16 * count {
+        if self.by_key.len() <= KEYS_SWEPT_A_LOOKUP * count {
             self.by_key.retain(|_, known| !known.is_over());
         }
-        !self.by_key.is_empty()
+        !(self.by_key.is_empty() && self.recent.is_empty())
     }
 
-    /// Moves the jobs of `recent` to `by_key`.
-    fn look_up_recent(&mut self) {
-        for (job, direction, paths) in std::mem::take(&mut self.recent).into_iter().filter(|(job, ..)| !job.done()) {
-            for key in paths.iter().flat_map(|path| keys_of(path)) {
-                let Jobs { write, reads, .. } = self.of(key);
-                match direction {
-                    Direction::Read => push_and_sweep(reads, job.clone(), Job::done),
-                    Direction::Write => (*write, *reads) = (Some(job.clone()), Vec::new()),
-                }
-            }
+    fn insert(&mut self, key: &FileKey, NamedJob { job, direction, .. }: &NamedJob) {
+        let Jobs { write, reads, .. } = self.of(key.clone());
+        match direction {
+            Direction::Read => push_and_sweep(reads, job.clone(), Job::done),
+            Direction::Write => (*write, *reads) = (Some(job.clone()), Vec::new()),
         }
     }
 
@@ -102,7 +112,21 @@ impl AllJobs {
     }
 }
 
-/// As [`AllJobs::of`] does, for a list.
+/// Moves the jobs of `recent` to `by_key`. The lock is not held while the file system is asked.
+fn look_up_recent() {
+    let recent = Vec::from_iter(JOBS.get().lock().recent.iter().cloned());
+    for named in &recent {
+        let running = named.paths.iter().take_while(|_| !named.job.done());
+        let keys = named.keys.get_or_init(|| keys_of(running.map(PathBuf::as_path)));
+        let mut jobs = JOBS.get().lock();
+        if jobs.recent.front().is_some_and(|first| Arc::ptr_eq(first, named)) {
+            jobs.recent.pop_front();
+            keys.iter().for_each(|key| jobs.insert(key, named));
+        }
+    }
+}
+
+/// Adds `item`. If the list is full, it first drops what is over, and leaves as much room again.
 fn push_and_sweep<T>(list: &mut Vec<T>, item: T, is_over: impl Fn(&T) -> bool) {
     if list.len() == list.capacity() {
         list.retain(|earlier| !is_over(earlier));
@@ -116,7 +140,7 @@ pub(super) fn before<'a>(direction: Direction, paths: impl ExactSizeIterator<Ite
     if paths.len() == 0 || !JOBS.get().lock().may_conflict(direction, paths.len()) {
         return Vec::new();
     }
-    let keys: Vec<_> = paths.flat_map(keys_of).collect();
+    let keys = keys_of(paths);
     let mut earlier = before_file(direction, &keys);
     let jobs = JOBS.get().lock();
     let known = keys.iter().filter_map(|key| jobs.by_key.get(key));
@@ -133,15 +157,13 @@ pub(crate) fn wait_for_writes(locations: &[Location]) -> Result<()> {
 
 /// The jobs by name that a File with these keys must follow.
 pub(super) fn before_file(direction: Direction, keys: &[FileKey]) -> Vec<Job> {
-    if !HAS_HAD_ANY.load(SeqCst) {
+    if !HAS_HAD_ANY.load(SeqCst) || direction == Direction::Read && !JOBS.get().lock().has_named_write() {
         return Vec::new();
     }
+    look_up_recent();
     let (mut jobs, mut earlier) = (JOBS.get().lock(), Vec::new());
-    if direction == Direction::Write || jobs.has_named_write() {
-        jobs.look_up_recent();
-        for key in keys {
-            earlier.extend(jobs.by_key.get_mut(key).into_iter().flat_map(|known| known.named_before(direction)));
-        }
+    for key in keys {
+        earlier.extend(jobs.by_key.get_mut(key).into_iter().flat_map(|known| known.named_before(direction)));
     }
     earlier
 }
@@ -158,22 +180,22 @@ pub(super) fn add(job: &Job, direction: Direction, paths: Vec<PathBuf>) {
     }
     HAS_HAD_ANY.store(true, SeqCst);
     let mut jobs = JOBS.get().lock();
-    push_and_sweep(&mut jobs.recent, (job.clone(), direction, paths), |(job, ..)| job.done());
+    while jobs.recent.front().is_some_and(|first| first.job.done()) {
+        jobs.recent.pop_front();
+    }
+    jobs.recent.push_back(Arc::new(NamedJob { job: job.clone(), direction, paths, keys: OnceLock::new() }));
     if direction == Direction::Write {
         push_and_sweep(&mut jobs.writes, job.clone(), Job::done);
     }
 }
 
 /// Makes calls that name a File follow its jobs.
-pub(super) fn add_file(keys: &[FileKey], own: &Arc<FileJobs>, is_writable: bool) {
+pub(super) fn add_file(keys: &[FileKey], own: &Arc<FileJobs>, may_write: &Arc<AtomicBool>) {
     let (mut jobs, own) = (JOBS.get().lock(), Arc::downgrade(own));
     let known = keys.first().and_then(|key| jobs.by_key.get(key));
     if known.is_some_and(|known| known.of_files.iter().any(|other| other.ptr_eq(&own))) {
         return;
     }
-    let is_dropped = |jobs: &Weak<FileJobs>| jobs.strong_count() == 0;
     keys.iter().for_each(|key| push_and_sweep(&mut jobs.of(key.clone()).of_files, own.clone(), is_dropped));
-    if is_writable {
-        push_and_sweep(&mut jobs.writable_files, own, is_dropped);
-    }
+    push_and_sweep(&mut jobs.writers, Arc::downgrade(may_write), writes_no_more);
 }
