@@ -1,10 +1,13 @@
 """The trainable Embedding beside torch's own, and the Dataset."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import gpusluice as gs
 from frameworks import require_gpu
+from processes import run
 
 torch = pytest.importorskip("torch", reason="needs torch")
 from gpusluice.torch import Dataset, Embedding  # noqa: E402
@@ -179,6 +182,8 @@ def test_weights_that_are_saved_anew_do_not_resume_the_old_ones_state(file, rows
             embedding(torch.tensor([7], device=device)).sum().backward()
             embedding.step()
             embedding.table[[7]] = 2 * embedding.table[[7]]
+            (0 * embedding(torch.tensor([9], device=device))).sum().backward()
+            embedding.step()
         return np.load(file)[7]
 
     np.testing.assert_allclose(train(), first := 2 * (rows[7] - 1), atol=1e-5)
@@ -187,6 +192,23 @@ def test_weights_that_are_saved_anew_do_not_resume_the_old_ones_state(file, rows
     with pytest.raises(ValueError, match=r"does not match .* start afresh"):
         train()
     np.testing.assert_allclose(train(resume=True), 2 * (rows[7] + added - 3**-0.5), atol=1e-5)
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_state_resumes_after_an_exit_without_close_and_not_after_a_kill(file, ending):
+    program = f"""
+import os, sys, torch
+from gpusluice.torch import Embedding
+embedding = Embedding(sys.argv[1], freeze=False, optimizer="adagrad", device="cpu", cache="4KiB")
+for flushes in (True, False):
+    embedding(torch.arange(500)).sum().backward()
+    embedding.step()
+    flushes and embedding.flush()
+{ending}
+"""
+    run(program, file)
+    with nullcontext() if ending == "pass" else pytest.raises(ValueError, match="killed"):
+        Embedding(file, freeze=False, optimizer="adagrad").close()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -14,16 +14,19 @@ VERSION = 1
 MARK_LENGTH = 4
 # float32 holds every whole number below this.
 EXACT = 1 << 24
+# The checksum in the file while the weights or the sums have steps that are not durable. No row has it.
+UNFLUSHED = -1
 
 
 class AdagradState:
     """Each row's sum of squared gradients, from an earlier run on the same weights if there was one.
 
-    It knows its weights by a mark: the id and the checksum of one trained row.
+    It knows its weights by a mark: the id and the checksum of one row that training has changed.
     """
 
     def __init__(self, weights: Table, resume: bool) -> None:
-        self._weights, self._marked_row, self.sums = weights, -1, _open_sums(weights)
+        self._weights, self._marked_row, self.sums = weights, 0, _open_sums(weights)
+        self._has_trained = self._has_unflushed_steps = False
         try:
             self._mark_ids = torch.arange(len(weights), len(self.sums), device="cpu")
             self._check_mark(resume)
@@ -40,30 +43,37 @@ class AdagradState:
         self._marked_row = int(high * EXACT + low)
         if not resume and checksum != self._checksum():
             raise ValueError(
-                f"{self.sums.name}: Adagrad's state does not match {self._weights.name}, which was replaced or whose "
-                "training was killed; delete the state to start afresh, or pass resume=True to use it"
+                f"{self.sums.name}: Adagrad's state does not match {self._weights.name}, which has been changed or "
+                "whose training was killed; delete the state to start afresh, or pass resume=True to use it"
             )
 
     def _checksum(self) -> int:
         row = self._weights[torch.tensor([self._marked_row], device="cpu")]
         return zlib.crc32(bytes(row.view(torch.uint8).flatten().tolist())) % EXACT
 
-    def store(self, ids: Any, sums: Any) -> None:
-        """Call it once the weights have had the same step."""
-        self.sums[ids] = sums
-        if len(ids):
-            self._marked_row = int(ids[sums.argmax()])
-            self._write_mark()
-
-    def _write_mark(self) -> None:
-        mark = [VERSION, *divmod(self._marked_row, EXACT), self._checksum()]
+    def _write_mark(self, checksum: int) -> None:
+        mark = [VERSION, *divmod(self._marked_row, EXACT), checksum]
         self.sums[self._mark_ids] = torch.tensor(mark, dtype=torch.float32, device="cpu")
 
+    def step(self, ids: Any, sums: Any, rows: Any, is_changed: Any) -> None:
+        """Stores new sums and new rows of the weights. The new mark stays in the cache, so a kill leaves none."""
+        if not self._has_unflushed_steps:
+            self._write_mark(UNFLUSHED)
+            self.sums.flush()
+            self._has_trained = self._has_unflushed_steps = True
+        self._weights[ids] = rows
+        self.sums[ids] = sums
+        if len(ids) and (row := int(ids.where(is_changed, -1).max())) >= 0:
+            self._marked_row = row
+        self._write_mark(self._checksum())
+
     def flush(self) -> None:
-        """The mark is taken again, since the program may have changed rows after its last step."""
-        if self._marked_row >= 0:
-            self._write_mark()
+        """Flushes the weights too. The mark is taken again, since the program may have changed rows after a step."""
+        self._weights.flush()
+        if self._has_trained:
+            self._write_mark(self._checksum())
         self.sums.flush()
+        self._has_unflushed_steps = False
 
     def close(self) -> None:
         try:

@@ -114,13 +114,14 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if self._adagrad is not None:
             sums = self._adagrad.sums[ids] + gradients.square().mean(1).float()
             gradients = gradients / (sums.sqrt() + self.eps).unsqueeze(1)
-        rows = self.table[ids]
-        rows = torch.add(rows, gradients, alpha=-self.lr).to(rows.dtype)
+        old = self.table[ids]
+        rows = torch.add(old, gradients, alpha=-self.lr).to(old.dtype)
         # From here on a failure must not lead to the same update twice.
         self.zero_grad()
-        self.table[ids] = rows
-        if self._adagrad is not None:
-            self._adagrad.store(ids, sums)
+        if self._adagrad is None:
+            self.table[ids] = rows
+        else:
+            self._adagrad.step(ids, sums, rows, (rows != old).any(1))
 
     @property
     def lr(self) -> Any:
@@ -167,9 +168,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def flush(self) -> None:
         """Makes the weights and the optimizer's state durable."""
-        if self._adagrad is not None:
-            self._adagrad.flush()
-        self.table.flush()
+        (self.table if self._adagrad is None else self._adagrad).flush()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, file={self.table.name!r}"
