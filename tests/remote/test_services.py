@@ -104,7 +104,7 @@ def test_a_profiles_process_that_never_ends_is_killed(mock, tmp_path, monkeypatc
     (script := tmp_path / "login").write_text(f"exec flock --no-fork {tmp_path}/running sleep 100")
     (config := tmp_path / "profiles").write_text(f"[profile login]\ncredential_process = sh {script}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
-    with pytest.raises(OSError, match="gives no keys in time"):
+    with pytest.raises(OSError, match="too slow"):
         gs.open("s3://data/file", storage_options={"profile": "login", "endpoint": mock.url, "timeout": 0.05})
     with (tmp_path / "running").open() as lock:
         subprocess.run(["flock", "--timeout=20", "0"], stdin=lock, check=True)

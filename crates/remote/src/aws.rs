@@ -97,8 +97,7 @@ fn with_one_last_source(
     }
     let provider = provider.no_web_identity();
     if let Some(command) = profile.get("credential_process") {
-        let problem =
-            format!("the credential_process of the profile {name:?} gives no keys in time; run it to see why");
+        let problem = format!("the credential_process of the profile {name:?} fails or is too slow; run it to see why");
         let process = ProcessCredentialProvider::new().with_command(command);
         return (provider.process(process).no_ecs().no_imds(), Some(problem));
     }

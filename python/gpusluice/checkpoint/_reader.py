@@ -64,8 +64,8 @@ class Checkpoint:
         self._device, self._framework = device, framework
         self._native = _native.Checkpoint(path, _native.Settings(route, policy, pinned, threads, storage_options))
         self.name = self._native.name
-        # Like tensors share their descriptions, here and in a load. Thousands of small objects would set off Python's
-        # full garbage collection, which can take as long as the load.
+        # Tensors of one dtype and shape share a description, and in a load their bounds. Thousands of small objects
+        # would set off Python's full garbage collection, which can take as long as the load.
         self._stored, kinds = dict[str, Stored](), dict[Stored, Stored]()
         for name, dtype, code, shape, nbytes in map(self._native.tensor, range(len(self._native))):
             if dtype == _tensors.PAIRED and shape[-1] % 2:
