@@ -56,7 +56,7 @@ class AdagradState:
         self.sums[self._mark_ids] = torch.tensor(mark, dtype=torch.float32, device="cpu")
 
     def step(self, ids: Any, sums: Any, rows: Any, is_changed: Any) -> None:
-        """Stores new sums and new rows of the weights. The new mark stays in the cache, so a kill leaves none."""
+        """Stores new sums and new rows of the weights. Until a flush, the mark on disk says UNFLUSHED."""
         if not self._has_unflushed_steps:
             self._write_mark(UNFLUSHED)
             self.sums.flush()

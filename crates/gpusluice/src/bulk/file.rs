@@ -50,7 +50,7 @@ pub(super) struct Shared {
     background_jobs: FileJobs,
     /// How `named_jobs` knows it. None for a URL, and for a file that the library opens for itself.
     keys: Option<Vec<FileKey>>,
-    /// For `named_jobs` too. False for a reader, and once it is closed and its jobs have ended.
+    /// Tells `named_jobs` whether reads may have to wait for it. False for a reader, and once `close` has ended its jobs.
     may_write: Arc<AtomicBool>,
     progress: Arc<AtomicU64>,
 }

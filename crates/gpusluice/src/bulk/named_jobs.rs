@@ -16,7 +16,7 @@ use super::job::Job;
 use crate::memory::Direction;
 use crate::{Location, Result};
 
-/// Checking this many keys costs about as much as looking up one path.
+/// A write first drops finished jobs from the map, which may spare it the lookups, if that has at most this many keys a path.
 const KEYS_SWEPT_A_LOOKUP: usize = 16;
 
 static JOBS: PerProcess<Mutex<AllJobs>> = PerProcess::new();
@@ -102,7 +102,7 @@ impl AllJobs {
         }
     }
 
-    /// Forgets what is over only when the map would grow, and then leaves as much room again, so that the cost stays linear.
+    /// The jobs of `key`, added if it is new. A full map is swept first, as [`push_and_sweep`] sweeps a list.
     fn of(&mut self, key: FileKey) -> &mut Jobs {
         if self.by_key.len() == self.by_key.capacity() {
             self.by_key.retain(|_, known| !known.is_over());
@@ -126,7 +126,7 @@ fn look_up_recent() {
     }
 }
 
-/// Adds `item`. If the list is full, it first drops what is over, and leaves as much room again.
+/// Adds `item`. If the list is full, it first drops what is over, and leaves as much room again, so the cost stays linear.
 fn push_and_sweep<T>(list: &mut Vec<T>, item: T, is_over: impl Fn(&T) -> bool) {
     if list.len() == list.capacity() {
         list.retain(|earlier| !is_over(earlier));
